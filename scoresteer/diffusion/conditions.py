@@ -1,0 +1,56 @@
+"""Conditions, and the null condition of classifier-free guidance.
+
+A condition is a tensor with one row per sample, or a dict of them: `label` (B,) int64, `vector` (B, D),
+`text` (B, L, D). What is absent is marked in place, by -1 in integers and NaN in floats, so one batch can mix
+null and real rows, and text padding needs no mask. `None` is null throughout.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Condition = Tensor | dict[str, Tensor] | None
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """Reshape (B,) values to broadcast over the samples `like`. A scalar stays one, on any device."""
+    return values if values.ndim == 0 else values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def apply(function: Callable[[Tensor], Tensor], condition: Condition) -> Condition:
+    """`function` of each tensor in the condition."""
+    if isinstance(condition, dict):
+        return {name: function(value) for name, value in condition.items()}
+    return None if condition is None else function(condition)
+
+
+def take(condition: Condition, rows: slice | Tensor) -> Condition:
+    return apply(lambda value: value[rows], condition)
+
+
+def _absent(value: Tensor) -> float:
+    return torch.nan if value.is_floating_point() else -1
+
+
+def null_like(condition: Condition) -> Condition:
+    return apply(lambda value: torch.full_like(value, _absent(value)), condition)
+
+
+def drop(condition: Condition, dropped: Tensor) -> Condition:
+    """The condition with the rows where `dropped` (B,) is true made null."""
+    return apply(lambda value: value.masked_fill(per_sample(dropped, value), _absent(value)), condition)
+
+
+def with_null(condition: Condition) -> Condition:
+    """The B rows of the condition, then B null rows."""
+    return apply(lambda value: torch.cat([value, torch.full_like(value, _absent(value))]), condition)
+
+
+def fields(condition: Condition) -> dict[str, Tensor]:
+    """The condition as a dict. A bare tensor is a label if integer, else a vector or, in 3-D, text."""
+    if not isinstance(condition, Tensor):
+        return condition or {}
+    if not condition.is_floating_point():
+        return {"label": condition}
+    return {"text" if condition.ndim == 3 else "vector": condition}
