@@ -1,0 +1,120 @@
+"""The one interface at which models, guidance methods and samplers meet."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from scoresteer.diffusion.conditions import Condition, per_sample
+from scoresteer.diffusion.predictions import from_clean, to_clean
+from scoresteer.diffusion.schedules import Flow, Schedule
+from scoresteer.errors import UserError, suggest
+
+
+class Denoiser(nn.Module):
+    """D(x_t, t, y), an estimate of E[x_0 | x_t, y] under `schedule`.
+
+    x_t is (B, *shape). t is (B,) on its device, or one scalar tensor on the host, as samplers pass it.
+    `classes` names the labels that it takes.
+    """
+
+    def __init__(self, schedule: Schedule, shape: Sequence[int], classes: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.schedule, self.shape, self.classes = schedule, tuple(shape), list(classes)
+
+    def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
+        raise NotImplementedError
+
+    def predict(self, kind: str, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
+        """The same estimate as a `score`, `noise`, `velocity` or `clean` sample."""
+        return from_clean(kind, self.schedule, self(x, t, condition), x, t)
+
+    def decode(self, x: Tensor) -> Tensor:
+        """Clean samples as a user sees them. A latent model turns them into pixels in [-1, 1]."""
+        return x
+
+    def read(self, words: Sequence[str]) -> Condition:
+        """The condition that words stand for: here, class names or indices."""
+        return class_indices(words, self.classes)
+
+    def check(self, condition: Condition) -> None:
+        """Refuse a condition that this model would misread. Called once per request, not per step."""
+
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.parameters(), self.buffers()), torch.empty(0)).device
+
+
+def class_indices(words: Sequence[str], classes: Sequence[str]) -> Tensor:
+    """(n,) labels for class names or indices. A name wins where a word could be either."""
+    if not classes:
+        raise UserError(f"This model has no classes, so it cannot take the label {words[0]!r}.")
+    known = {str(i): i for i in range(len(classes))} | {name: i for i, name in enumerate(classes)}
+    for word in words:
+        if word not in known:
+            hint = suggest(word, classes)
+            raise UserError(f"Unknown label {word!r}. {hint} Indices run from 0 to {len(classes) - 1}.")
+    return torch.tensor([known[word] for word in words])
+
+
+def check_labels(labels: Tensor, count: int) -> None:
+    if labels.ndim != 1 or labels.min() < -1 or labels.max() >= count:
+        raise UserError(
+            f"Labels must be one index per sample from 0 to {count - 1}, or -1 for none; "
+            f"got shape {tuple(labels.shape)} with values from {labels.min()} to {labels.max()}."
+        )
+
+
+class Guided(Denoiser):
+    """A denoiser that changes another's estimate, and otherwise stands for it."""
+
+    def __init__(self, base: Denoiser) -> None:
+        super().__init__(base.schedule, base.shape, base.classes)
+        self.base = base
+
+    def decode(self, x: Tensor) -> Tensor:
+        return self.base.decode(x)
+
+    def read(self, words: Sequence[str]) -> Condition:
+        return self.base.read(words)
+
+    def check(self, condition: Condition) -> None:
+        self.base.check(condition)
+
+
+def network_inputs(schedule: Schedule, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    """x_t / sqrt(alpha^2 + sigma^2) and the noise fraction u (B,): of unit size under every schedule."""
+    u = schedule.fraction(t)
+    u = u if u.ndim else x.new_full((len(x),), u.item())
+    return x / per_sample(torch.hypot(*schedule(t)), x), u
+
+
+class NetworkDenoiser(Denoiser):
+    """A denoiser made of any `network(x, u, condition)` that returns the `prediction`, shaped like x.
+
+    x and u are those of `network_inputs`. `autocast` is the dtype in which to run the network;
+    with None, the caller's precision holds. Everything outside the network keeps the precision of x.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        shape: Sequence[int],
+        schedule: Schedule = Flow(),  # noqa: B008 (frozen)
+        prediction: str = "velocity",
+        classes: Sequence[str] = (),
+    ) -> None:
+        super().__init__(schedule, shape, classes)
+        self.network, self.prediction = network, prediction
+        self.autocast: torch.dtype | None = None
+
+    def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
+        with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():
+            output = self.output(x, t, condition)
+        return to_clean(self.prediction, self.schedule, output.to(x.dtype), x, t)
+
+    def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        """The network's own prediction. Override it for a network that takes other inputs."""
+        return self.network(*network_inputs(self.schedule, x, t), condition)

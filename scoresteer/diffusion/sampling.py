@@ -1,0 +1,87 @@
+"""The sampling loop."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from scoresteer.diffusion.conditions import Condition, apply, fields, take
+from scoresteer.diffusion.denoiser import Denoiser
+from scoresteer.diffusion.randomness import Randomness
+from scoresteer.diffusion.schedules import Schedule
+from scoresteer.diffusion.solvers import SOLVERS, Solver
+from scoresteer.errors import UserError, suggest
+
+Request = Condition | int | str | Sequence[int] | Sequence[str]
+
+
+def integrate(
+    denoiser: Denoiser, x: Tensor, times: Tensor, condition: Condition, solver: Solver, randomness: Randomness
+) -> Tensor:
+    """Carry x from times[0] to times[-1]. Gradients flow unless the caller turns them off."""
+    for k, (t, s) in enumerate(pairwise(times)):
+        x = solver.step(lambda x, t: denoiser(x, t, condition), x, t, s, randomness.fork("step", k))
+    return x
+
+
+def prior(denoiser: Denoiser, t: Tensor, randomness: Randomness) -> Tensor:
+    """x_t ~ N(0, (alpha^2 + sigma^2) I): exact for white data, and for any data as alpha / sigma -> 0."""
+    return torch.hypot(*denoiser.schedule(t)) * randomness.fork("prior").normal(denoiser.shape)
+
+
+def resolve(denoiser: Denoiser, request: Request, n: int) -> Condition:
+    """A checked condition of n rows, from tensors, class names or indices, or prompts; one, or n of them."""
+    if isinstance(request, int | str):
+        request = [request]  # type: ignore[assignment]
+    if isinstance(request, Sequence):
+        words = all(isinstance(item, str) for item in request)
+        request = denoiser.read([str(item) for item in request]) if words else torch.tensor(request)
+    condition = apply(torch.atleast_1d, request)
+    for name, value in fields(condition).items():
+        if len(value) not in (1, n):
+            raise UserError(f"The {name} condition has {len(value)} rows. Give one, or one per sample ({n}).")
+    denoiser.check(condition)
+    return apply(lambda value: value.expand(n, *value.shape[1:]), condition)
+
+
+@torch.no_grad()
+def sample(
+    denoiser: Denoiser,
+    n: int | Tensor,
+    condition: Request = None,
+    steps: int | Tensor = 20,
+    seed: int = 0,
+    sampler: str | Callable[[Schedule], Solver] = "multistep",
+    batch_size: int | None = None,
+) -> Tensor:
+    """Draw (n, *denoiser.shape) samples, on the denoiser's device. `denoiser.decode` turns latents into pixels.
+
+    Sample i depends on (seed, i) and its own condition alone. `n` may be a tensor of those indices, to draw
+    part of a larger set, and `steps` a tensor of decreasing times.
+    """
+    if isinstance(sampler, str) and sampler not in SOLVERS:
+        raise UserError(f"Unknown sampler {sampler!r}. {suggest(sampler, SOLVERS)}")
+    for name, count in {"n": n, "steps": steps, "batch_size": batch_size}.items():
+        if isinstance(count, int) and count < 1:
+            raise UserError(f"{name}={count}: it should be at least 1.")
+    solver = SOLVERS[sampler] if isinstance(sampler, str) else sampler
+    times = steps.cpu().double() if isinstance(steps, Tensor) else denoiser.schedule.times(steps)
+    device = denoiser.device
+    index = n.to(device) if isinstance(n, Tensor) else torch.arange(n, device=device)
+    condition = resolve(denoiser, condition, len(index))
+    batch_size = batch_size or fitting_batch(denoiser)
+
+    batches = []
+    for start in range(0, len(index), batch_size):
+        rows = slice(start, start + batch_size)
+        randomness = Randomness.of(seed, index[rows])
+        x, y = prior(denoiser, times[0], randomness), apply(lambda v: v.to(device), take(condition, rows))
+        batches.append(integrate(denoiser, x, times, y, solver(denoiser.schedule), randomness))
+    return torch.cat(batches)
+
+
+def fitting_batch(denoiser: Denoiser) -> int:
+    """Samples per batch: enough to fill an accelerator, or few enough to stay in a CPU's cache."""
+    values = 2**15 if denoiser.device.type == "cpu" else 2**19
+    return max(1, values // torch.Size(denoiser.shape).numel())

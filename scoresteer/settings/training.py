@@ -1,0 +1,50 @@
+"""Settings of the objective, the optimiser and the weight average."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from scoresteer.settings.section import Section
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Times(Section):
+    distribution: Literal["logit-normal", "uniform"] = "logit-normal"
+    """`logit-normal` makes the log noise level, log(sigma / alpha), normal. `uniform` is uniform in t."""
+    mean: float = 0.0
+    """Mean of the log noise level."""
+    std: PositiveFloat = 1.0
+    """Deviation of the log noise level."""
+    min_level: PositiveFloat = 0.002
+    """The lowest noise level trained on. The `score` weighting diverges without a limit: raise it to 0.1."""
+
+
+class Loss(Section):
+    weighting: Literal["velocity", "noise", "clean", "score", "min-snr"] = "velocity"
+    """The quantity whose squared error is minimised, whatever the network predicts."""
+    times: Times = Times()
+    condition_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Probability that a sample sees the null condition. Classifier-free guidance needs it above 0."""
+
+
+class Optimizer(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    """`muon` orthogonalises the updates of hidden matrices and leaves the rest to AdamW."""
+    lr: PositiveFloat = 1e-3
+    """Peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.99)
+    """Momentum, for both optimisers, and AdamW's second-moment decay."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled decay of matrices."""
+    clip: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    warmup: Fraction = 0.02
+    """Share of the budget, in steps or time, over which the rate rises from 0."""
+    decay: Fraction = 0.5
+    """Final share of the budget over which the rate falls to 0."""
+
+
+class Average(Section):
+    length: Annotated[float, Field(gt=0, le=0.28)] = 0.05
+    """Width of the average, as a share of the steps so far (sigma_rel of Karras et al., 2024)."""
