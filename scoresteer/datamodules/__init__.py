@@ -1,0 +1,1 @@
+"""Packing, shard streams and image decoding."""

@@ -1,0 +1,63 @@
+"""From labels as written (names or numbers) to class indices."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from scoresteer.errors import UserError, suggest
+
+CLASSES_FILE = "classes.txt"
+
+
+def text_of(data: bytes, name: object) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{name} is not UTF-8 (see byte {error.start}). Save it as UTF-8.") from None
+
+
+def label_of(value: object) -> str | None:
+    """One spelling for each label: 3, "03" and 3.0 are "3". Nothing, "" and -1 are no label."""
+    text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
+    if number := re.fullmatch(r"(-?\d+)(\.0+)?", text):
+        text = str(int(number[1]))
+    return None if text in ("", "-1") else text
+
+
+def parse_classes(data: bytes, name: object) -> list[str]:
+    """Class names, one a line, in the order of their indices."""
+    lines = unicodedata.normalize("NFC", text_of(data, name)).strip().splitlines()
+    classes = [line.strip() for line in lines]
+    if "" in classes:
+        raise UserError(f"{name} has an empty line after class {classes.index('') - 1}. Remove or name it.")
+    return classes
+
+
+def read_classes(classes: str | Path | Sequence[str]) -> list[str]:
+    """Class names from a list, or from the file that lists them."""
+    if not isinstance(classes, str | Path):
+        return list(classes)
+    if not Path(classes).is_file():
+        raise UserError(f"The class list {classes} does not exist. Give a text file with one name a line.")
+    return parse_classes(Path(classes).read_bytes(), classes)
+
+
+def sorted_classes(labels: Iterable[str]) -> list[str]:
+    """The distinct labels, in numeric order if all are numbers, else in torchvision's (code point) order."""
+    names = set(labels)
+    return sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
+
+
+def class_indices(labels: Iterable[str], classes: Sequence[str], where: object) -> dict[str, int]:
+    """Each label's index in `classes`: by name, or else as a number from 0."""
+    indices = {label_of(name) or name: index for index, name in enumerate(classes)}
+    indices |= {name: index for index, name in enumerate(classes)}
+    for label in sorted(set(labels) - indices.keys()):
+        if not (label.isdecimal() and int(label) < len(classes)):
+            raise UserError(
+                f"{where} has the label {label!r}, which is neither one of the {len(classes)} class names "
+                f"nor an index below that. {suggest(label, classes)}"
+            )
+        indices[label] = int(label)
+    return indices

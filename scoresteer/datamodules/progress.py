@@ -1,0 +1,25 @@
+"""A progress bar on standard error, which leaves standard output to results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function that advances the bar. It draws with no thread, so that workers can be forked."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
+        task, drawn = bar.add_task(description, total=total), 0.0
+
+        def advance(steps: int) -> None:
+            nonlocal drawn
+            bar.advance(task, steps)
+            if bar.get_time() > drawn + 0.2:
+                bar.refresh()
+                drawn = bar.get_time()
+
+        yield advance

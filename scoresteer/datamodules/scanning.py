@@ -1,0 +1,136 @@
+"""One pass over a tar that someone else wrote, to find where each sample's members lie."""
+
+import hashlib
+import tarfile
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from scoresteer.datamodules.bad import MAX_MEMBER_BYTES
+from scoresteer.datamodules.images import EXTENSIONS
+from scoresteer.datamodules.labels import label_of
+from scoresteer.datamodules.manifest import PICTURES, index_type
+from scoresteer.datamodules.reader import json_value
+from scoresteer.datamodules.remote import filesystem, is_remote, reading
+from scoresteer.datamodules.sources.trees import is_litter
+from scoresteer.datamodules.storage import truncated
+from scoresteer.errors import UserError
+from scoresteer.settings.data import Fields
+
+ROLES = (*PICTURES, "caption", "vector")
+Members = dict[str, tuple[int, int, bytes]]  # By extension: offset, size and, of a label, the bytes.
+
+
+@dataclass
+class Scan:
+    rows: np.ndarray  # Labels count into `labels`.
+    labels: list[str]
+    digest: str
+    extensions: set[str]
+    imageless: int
+
+
+class _Hashed:
+    """A file that hashes what is read from it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.hash, self.position = file, hashlib.sha256(), 0
+
+    def read(self, size: int) -> bytes:
+        data = self.file.read(size)
+        self.hash.update(data)
+        self.position += len(data)
+        return data
+
+
+def member_and_key(field: str) -> tuple[str, str]:
+    """ "json:meta.label" is the member "json" and the key "meta.label"."""
+    member, _, key = field.partition(":")
+    return member.lstrip(".").lower(), key
+
+
+def scan(location: str, size: int, fields: Fields) -> Scan:
+    options = {"block_size": 0} if location.startswith("http") else {}  # One request, with no ranges.
+    with reading(location), filesystem(location).open(location, "rb", **options) as file:
+        hashed = _Hashed(file if is_remote(location) else file.f)
+        groups = _groups(hashed, location, size, member_and_key(fields.label)[0])
+    rows, labels = [], dict[str, int]()
+    for key, members in groups:
+        members = _undotted(members, fields, f"{key} in {location}")
+        spans = [_member(members, role, getattr(fields, role)) for role in ROLES]
+        if spans[0][0]:
+            label = _label(members, fields.label, f"{key} in {location}")
+            rows.append((0, -1 if label is None else labels.setdefault(label, len(labels)), *spans))
+    extensions = {extension for _, members in groups[:100] for extension in members}
+    digest = hashed.hash.hexdigest()
+    return Scan(np.array(rows, index_type(ROLES)), list(labels), digest, extensions, len(groups) - len(rows))
+
+
+def _groups(file: _Hashed, location: str, size: int, label: str) -> list[tuple[str, Members]]:
+    """Members by WebDataset's key: the path up to the first dot of the file's name."""
+    groups, latest = [], dict[str, Members]()
+    try:
+        with tarfile.open(fileobj=file, mode="r|") as tar:  # type: ignore[call-overload]
+            for member in tar:
+                if not member.isfile() or member.issparse() or is_litter(member.name):
+                    continue
+                folder, slash, name = member.name.rpartition("/")
+                stem, _, extension = name.partition(".")
+                key, extension = folder + slash + stem, extension.lower()
+                if key not in latest or extension in latest[key]:
+                    latest[key] = {}
+                    groups.append((key, latest[key]))
+                wanted = f".{extension}".endswith(f".{label}") and member.size <= MAX_MEMBER_BYTES
+                data = tar.extractfile(member).read() if wanted else b""
+                latest[key][extension] = (member.offset_data, min(member.size, 2**32 - 1), data)
+            # tarfile also stops quietly at a cut or a damaged header. A whole tar ends in zeros.
+            rest = iter(lambda: tar.fileobj.read(2**20), b"")
+            if tar.offset + 512 > size or any(block.strip(b"\0") for block in rest):
+                raise truncated(location)
+    except tarfile.ReadError:
+        if not groups:
+            raise UserError(f"{location} is not a whole, uncompressed tar file. Replace it.") from None
+        raise truncated(location) from None
+    return groups
+
+
+def _undotted(members: Members, fields: Fields, name: str) -> Members:
+    """Mend a sample whose own name has a dot, as in img.v1.jpg with img.v1.cls."""
+    if fields.image:
+        return members
+    images = [extension for extension in members if extension in EXTENSIONS] or [
+        extension
+        for extension in members
+        if extension.rpartition(".")[2] in EXTENSIONS
+        and not extension.startswith(PICTURES[1:])
+        and extension not in (fields.control, fields.prompt_image)
+    ]
+    if len(images) > 1:
+        raise UserError(
+            f"The sample {name} has several images ({', '.join(images[:5])}). Choose one with "
+            "data.fields.image or, if they are separate samples, repack the tar with `scoresteer pack`."
+        )
+    prefix = images[0][: images[0].rfind(".") + 1] if images else ""
+    return {extension.removeprefix(prefix): member for extension, member in members.items()}
+
+
+def _member(members: Members, role: str, field: str | None) -> tuple[int, int]:
+    if field:
+        return members.get(member_and_key(field)[0], (0, 0))[:2]
+    prefix = "" if role == "image" else f"{role}."
+    found = (m for e, m in members.items() if e.startswith(prefix) and e[len(prefix) :] in EXTENSIONS)
+    return next(found, (0, 0))[:2]
+
+
+def _label(members: Members, field: str, name: str) -> str | None:
+    member, key = member_and_key(field)
+    if member not in members:
+        return None
+    try:
+        value = json_value(members[member][2], key) if key else members[member][2].decode("utf-8-sig")
+    except ValueError as error:
+        raise UserError(f"The label of {name} is unreadable ({error}). Check data.fields.label.") from None
+    if isinstance(value, list | dict) or str(value).startswith("{"):
+        raise UserError(f"The label of {name} is not one value. Name its key: data.fields.label=json:KEY.")
+    return label_of(value)

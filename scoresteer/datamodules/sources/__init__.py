@@ -1,0 +1,1 @@
+"""What `pack` reads: folders, archives, tables and arrays, each as a list of items."""

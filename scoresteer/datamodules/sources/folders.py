@@ -1,0 +1,77 @@
+"""Items from a tree of files: by its metadata table if it has one, else by the names of its folders."""
+
+import posixpath
+import unicodedata
+from functools import partial
+
+from scoresteer.datamodules.images import EXTENSIONS
+from scoresteer.datamodules.labels import CLASSES_FILE, label_of, parse_classes
+from scoresteer.datamodules.sources.items import SPLITS, File, Item, Source
+from scoresteer.datamodules.sources.tables import TABLES, table_items
+from scoresteer.datamodules.sources.trees import Tree
+from scoresteer.errors import UserError
+
+
+def tree_source(tree: Tree, where: object, columns: dict[str, str]) -> Source:
+    tree = dict(sorted((unicodedata.normalize("NFC", name), file) for name, file in tree.items()))
+    names = {name: posixpath.basename(name).lower() for name in tree}
+    lists = [tree[name] for name in tree if names[name] == CLASSES_FILE]
+    tables = [name for name in tree if names[name] in (f"metadata{suffix}" for suffix in TABLES)]
+    items = _listed(tree, tables, columns) if tables else _by_folder(tree, where)
+    return Source(items, parse_classes(lists[0].read(), lists[0].name) if len(lists) == 1 else None)
+
+
+def _member(tree: Tree, table: str, name: str) -> File:
+    path = unicodedata.normalize("NFC", posixpath.normpath(posixpath.join(posixpath.dirname(table), name)))
+    return tree.get(path) or File(
+        f"{name}, listed in {tree[table].name}", "/missing/" + path.strip("./"), (0, 0)
+    )
+
+
+def _listed(tree: Tree, tables: list[str], columns: dict[str, str]) -> list[Item]:
+    """Hugging Face's layout: one table at the top, or one in the folder of each split."""
+    folders = [posixpath.dirname(table) for table in tables]
+    if len(set(folders)) < len(folders):
+        raise UserError(
+            f"{' and '.join(tree[t].name for t in tables[:2])} both list images. Pack one of them."
+        )
+    items = []
+    for table, folder in zip(tables, folders, strict=True):
+        split = SPLITS.get(posixpath.basename(folder).lower(), "train") if len(tables) > 1 else "train"
+        items += table_items(tree[table], partial(_member, tree, table), columns, split)
+    return items
+
+
+def _by_folder(tree: Tree, where: object) -> list[Item]:
+    """The first folder is the class, after any wrapping folder and any train/validation/test folder."""
+    images = [name for name in tree if name.rpartition(".")[2].lower() in EXTENSIONS]
+    if not images:
+        found = f", only files such as {next(iter(tree))}" if tree else ""
+        raise UserError(f"{where} has no images{found}. To pack a table or an array, give that file itself.")
+    paths = _unwrapped({name: name.split("/") for name in images})
+    splits: dict[str, dict[str, list[str]]] = {"train": paths}
+    if all(len(path) > 1 and path[0].lower() in SPLITS for path in paths.values()):
+        splits = {}
+        for name, path in paths.items():
+            splits.setdefault(SPLITS[path[0].lower()], {})[name] = path[1:]
+    captions = {name[:-4]: file for name, file in tree.items() if name.lower().endswith(".txt")}
+    labels = {name[:-4]: file for name, file in tree.items() if name.lower().endswith(".cls")}
+    items = []
+    for split, paths in splits.items():
+        loose = [name for name, path in paths.items() if len(path) == 1]
+        if 0 < len(loose) < len(paths):
+            raise UserError(
+                f"{tree[loose[0]].name} lies beside the class folders. Move it into one, or away."
+            )
+        for name, path in paths.items():
+            stem = name.rpartition(".")[0]
+            label = label_of(labels[stem].read().decode(errors="replace")) if stem in labels else None
+            caption = captions.get(stem) or captions.get(name)
+            label = label or (None if loose else path[0])
+            items.append(Item(tree[name].name, tree[name], label, caption, split=split))
+    return items
+
+
+def _unwrapped(paths: dict[str, list[str]]) -> dict[str, list[str]]:
+    depth = len(posixpath.commonprefix([path[:-1] for path in paths.values()]))
+    return {name: path[depth:] for name, path in paths.items()}

@@ -1,0 +1,97 @@
+"""The files of a folder, a zip or a tar, by relative name."""
+
+import os
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from scoresteer.datamodules.bad import MAX_MEMBER_BYTES
+from scoresteer.datamodules.sources.items import File
+from scoresteer.errors import UserError
+from scoresteer.files import cache_dir
+
+Tree = dict[str, File]
+MAX_INFLATION = 1000  # A tar of blank bitmaps inflates a few hundred times; a bomb, by more.
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
+
+
+def is_litter(name: str) -> bool:
+    """Hidden files, and what file managers leave behind."""
+    parts = (part for part in name.lower().split("/") if part not in (".", ".."))
+    return any(part.startswith(".") or part in _LITTER for part in parts)
+
+
+def folder_tree(root: Path) -> Tree:
+    """Links are followed, except back into a folder that holds them."""
+    tree, folders = {}, [("", str(root), frozenset[str]())]
+    while folders:
+        prefix, folder, above = folders.pop()
+        if (real := os.path.realpath(folder)) in above:
+            continue
+        for entry in os.scandir(folder):
+            if is_litter(entry.name):
+                continue
+            if entry.is_dir():
+                folders.append((f"{prefix}{entry.name}/", entry.path, above | {real}))
+            else:
+                tree[prefix + entry.name] = File(entry.path, entry.path)
+    return tree
+
+
+def _inside(name: str) -> str:
+    return "/".join(part for part in name.replace("\\", "/").split("/") if part not in ("", ".", ".."))
+
+
+def zip_tree(path: Path) -> Tree:
+    with zipfile.ZipFile(path) as archive:
+        # macOS and Linux write UTF-8 names without the flag that says so.
+        members = {
+            member.filename if member.flag_bits & 0x800 else _unflagged(member.filename): member.filename
+            for member in archive.infolist()
+            if not member.is_dir()
+        }
+    files = {_inside(name): File(f"{name} in {path}", str(path), member) for name, member in members.items()}
+    return {name: file for name, file in files.items() if not is_litter(name)}
+
+
+def _unflagged(name: str) -> str:
+    try:
+        return name.encode("cp437").decode()
+    except UnicodeError:
+        return name
+
+
+def tar_tree(path: Path, keep: list[Any]) -> Tree:
+    """A compressed tar has no random access, so it is inflated into one temporary file, held by `keep`."""
+    try:
+        with tarfile.open(path) as tar:
+            plain = str(path) if hasattr(tar.fileobj, "raw") else _inflate(tar.fileobj, path, keep)
+        tree: Tree = {}
+        with tarfile.open(plain, "r:") as tar:
+            for member in tar:
+                name = _inside(member.name)
+                if member.islnk() and _inside(member.linkname) in tree:
+                    tree[name] = tree[_inside(member.linkname)]
+                elif member.isfile() and not member.issparse() and not is_litter(name):
+                    tree[name] = File(f"{name} in {path}", plain, (member.offset_data, member.size))
+            tar.fileobj.seek(tar.offset)
+            if tar.fileobj.read(512) != bytes(512):
+                raise EOFError("it has no end-of-archive block")
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise UserError(f"The archive {path} is truncated or damaged ({error}). Copy it again.") from None
+    return tree
+
+
+def _inflate(stream: Any, path: Path, keep: list[Any]) -> str:
+    spool = tempfile.NamedTemporaryFile(dir=cache_dir("spool"))  # noqa: SIM115  Not /tmp, which may be memory.
+    keep.append(spool)
+    limit = max(MAX_MEMBER_BYTES, MAX_INFLATION * path.stat().st_size)
+    stream.seek(0)
+    while block := stream.read(2**22):
+        if spool.write(block) and spool.tell() > limit:
+            raise UserError(f"{path} inflates past {limit:,} bytes. If that is right, decompress it first.")
+    spool.flush()
+    return spool.name

@@ -1,0 +1,55 @@
+"""The frozen VAE of a latent diffusion model (Rombach et al., 2022)."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from scoresteer.errors import UserError, require
+from scoresteer.networks.frozen import Frozen
+
+
+class Autoencoder(Frozen):
+    """A diffusers `AutoencoderKL`, from a folder, a hub id, or `owner/model/subfolder`.
+
+    Latents are scaled, z = (posterior - shift) * scale, to a variance near 1.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        diffusers = require("diffusers", "pretrained")
+        parts = [self.name] if Path(self.name).is_absolute() else self.name.split("/", 2)
+        with self.loading("autoencoder"):
+            self.vae, report = diffusers.AutoencoderKL.from_pretrained(
+                "/".join(parts[:2]),
+                subfolder="".join(parts[2:]) or None,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+            if report["missing_keys"]:
+                raise ValueError("its weights are not those of an AutoencoderKL")
+        self.vae.to(memory_format=torch.channels_last)
+        self.scale, self.shift = self.vae.config.scaling_factor, self.vae.config.shift_factor or 0.0
+
+    def latent_shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
+        """(C, h, w) for images of `size` (H, W)."""
+        factor = 2 ** (len(self.vae.config.block_out_channels) - 1)
+        if size[0] % factor or size[1] % factor:
+            raise UserError(
+                f"{self.name} needs an image size that divides by {factor}, not {size[0]}x{size[1]}."
+            )
+        return self.vae.config.latent_channels, size[0] // factor, size[1] // factor
+
+    def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation of the scaled latents of (B, 1 or 3, H, W) pixels in [-1, 1]."""
+        law = self.vae.encode(pixels.expand(-1, 3, -1, -1)).latent_dist
+        return (law.mean.float() - self.shift) * self.scale, law.std.float() * self.scale
+
+    def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
+        """mean + std * noise; without `noise`, the mean."""
+        mean, std = self.posterior(pixels)
+        return (mean if noise is None else mean + std * noise).contiguous()
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """(B, 3, H, W) pixels in [-1, 1], differentiable in `latents`."""
+        return self.vae.decode(latents / self.scale + self.shift).sample.float().clamp(-1, 1).contiguous()

@@ -1,0 +1,107 @@
+"""Where the samples are, and how they are streamed."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from scoresteer.errors import UserError
+from scoresteer.settings.section import Section
+
+ConditionName = Literal["label", "vector", "text", "control", "prompt_image"]
+
+# Keys that may change on resume. `path` is one because the data's fingerprint is compared instead.
+OPERATIONAL = ("path", "validation", "workers", "max_bad", "cache_gb")
+
+MAX_SIDE = 16384
+TEXT_LENGTH = 77
+
+
+def parse_size(size: Any) -> tuple[int, int]:
+    """(height, width) from 256, "256x384" or a pair."""
+    text = "x".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
+    match = re.fullmatch(r"(\d+)(?:[xX](\d+))?", text.strip())
+    if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups("1")):
+        raise UserError(f"{size!r} is not an image size. Give N or HEIGHTxWIDTH, from 1 to {MAX_SIDE}.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
+
+
+class Fields(Section):
+    """Member extensions in other people's shards. `json:KEY` is a key of the sample's `.json` member."""
+
+    image: str | None = None
+    """The image. By default, the member with an image extension."""
+    label: str = "cls"
+    """The class: a number or a name."""
+    caption: str = "txt"
+    """The caption."""
+    vector: str = "vector.npy"
+    """The numeric vector: a `.npy` member, or a list in the JSON."""
+    control: str | None = None
+    """The control image. By default `control.` and an image extension."""
+    prompt_image: str | None = None
+    """The prompt image. By default `prompt_image.` and an image extension."""
+
+
+class Data(Section):
+    path: Annotated[str, BeforeValidator(lambda path: path and str(path)), Field(min_length=1)]
+    """A folder that `pack` wrote, a folder of WebDataset tars, a glob or brace pattern of them, or a URL."""
+    batch_size: PositiveInt = 128
+    """Samples per optimiser step, over all ranks and accumulation steps."""
+    flip: bool = False
+    """Mirror half of the training images left to right."""
+    size: Size | None = None
+    """N or HEIGHTxWIDTH. Images are resized to cover it and cropped centrally. By default, the data's own."""
+    channels: Literal[1, 3] | None = None
+    """Greyscale or RGB. By default, the data's own."""
+    conditions: list[ConditionName] | None = None
+    """What the model is conditioned on; `[]` is unconditional. By default the data's label, vector, text."""
+    autoencoder: str | None = None
+    """Hub id or folder of a VAE, to train on latents made on the fly. By default, any that were packed."""
+    text_encoder: str | None = None
+    """Hub id or folder of a text model, to embed captions on the fly. By default, any packed embeddings."""
+    text_length: PositiveInt = TEXT_LENGTH
+    """Tokens kept of a caption that is embedded on the fly."""
+    validation: Annotated[str, BeforeValidator(str)] | None = None
+    """Validation shards, given like `path`. By default, the split held out in `path`."""
+    fields: Fields = Fields()
+    """Member names in shards that `pack` did not write."""
+    workers: Annotated[int, Field(ge=0)] | None = None
+    """Loader processes per rank. By default none when training on a CPU, else the rank's spare cores."""
+    max_bad: Annotated[int, Field(ge=0)] | None = None
+    """Unreadable samples that a rank may replace before the job stops. By default 1%, and at least 10."""
+    cache_gb: Annotated[float, Field(gt=0)] = 20.0
+    """Bound on the local cache of remote shards, in gigabytes."""
+
+
+class Packing(Section):
+    size: Size | None = None
+    """N or HEIGHTxWIDTH. Images are resized to cover it and cropped centrally. By default, unchanged."""
+    validation: Annotated[float, Field(ge=0)] = 0
+    """Samples to hold out: a count, or a fraction below 1."""
+    classes: Path | list[str] | None = None
+    """Class names in index order, one a line. By default a `classes.txt` in or beside the source."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The table column or array that holds a part of the sample, where its name is not a usual one."""
+    autoencoder: str | None = None
+    """Hub id or folder of a VAE, to store latents too."""
+    flip: bool = False
+    """Also store the latents of the mirror images, which `data.flip` needs."""
+    text_encoder: str | None = None
+    """Hub id or folder of a text model, to store embeddings of the captions too."""
+    text_length: PositiveInt = TEXT_LENGTH
+    """Tokens kept of each caption."""
+    lossless: bool = False
+    """Store large JPEGs that had to be changed as PNG, not as JPEG of quality 95."""
+    shard_mb: Annotated[float, Field(gt=0)] = 256.0
+    """Megabytes after which a shard ends."""
+    max_bad: Annotated[int, Field(ge=0)] | None = None
+    """Unreadable samples to skip before stopping. By default 1%, and at least 10."""
+    workers: Annotated[int, Field(ge=0)] | None = None
+    """Processes that decode and resize. By default one for each core, up to 16."""
+    seed: int = 0
+    """Seed of the shuffle, and so of the held-out split."""
