@@ -1,8 +1,13 @@
 from . import diffusion as diffusion
 from . import networks as networks
 from . import steering as steering
+from .callbacks.grid import GuidanceGrid as GuidanceGrid
+from .datamodules.packing import pack as pack
+from .datamodules.shards import ShardDataModule as ShardDataModule
 from .diffusion.denoiser import Denoiser as Denoiser
 from .diffusion.denoiser import NetworkDenoiser as NetworkDenoiser
 from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
+from .launch.loading import load as load
+from .lightning_modules.dsm import ConditionalDSM as ConditionalDSM

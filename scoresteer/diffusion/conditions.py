@@ -37,9 +37,13 @@ def null_like(condition: Condition) -> Condition:
     return apply(lambda value: torch.full_like(value, _absent(value)), condition)
 
 
+def blank(value: Tensor, rows: Tensor) -> Tensor:
+    return value.masked_fill(per_sample(rows, value), _absent(value))
+
+
 def drop(condition: Condition, dropped: Tensor) -> Condition:
     """The condition with the rows where `dropped` (B,) is true made null."""
-    return apply(lambda value: value.masked_fill(per_sample(dropped, value), _absent(value)), condition)
+    return apply(lambda value: blank(value, dropped), condition)
 
 
 def with_null(condition: Condition) -> Condition:

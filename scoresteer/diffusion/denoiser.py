@@ -17,12 +17,13 @@ class Denoiser(nn.Module):
     """D(x_t, t, y), an estimate of E[x_0 | x_t, y] under `schedule`.
 
     x_t is (B, *shape). t is (B,) on its device, or one scalar tensor on the host, as samplers pass it.
-    `classes` names the labels that it takes.
+    `classes` names the labels, and `conditions` the fields of the condition that it takes.
     """
 
     def __init__(self, schedule: Schedule, shape: Sequence[int], classes: Sequence[str] = ()) -> None:
         super().__init__()
         self.schedule, self.shape, self.classes = schedule, tuple(shape), list(classes)
+        self.conditions: tuple[str, ...] = ("label",) if classes else ()
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         raise NotImplementedError
@@ -72,7 +73,7 @@ class Guided(Denoiser):
 
     def __init__(self, base: Denoiser) -> None:
         super().__init__(base.schedule, base.shape, base.classes)
-        self.base = base
+        self.base, self.conditions = base, base.conditions
 
     def decode(self, x: Tensor) -> Tensor:
         return self.base.decode(x)

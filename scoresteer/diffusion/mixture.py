@@ -60,7 +60,7 @@ class GaussianMixture(Denoiser):
         for name, value in values.items():
             self.register_buffer(name, value)
 
-    def _components(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    def components(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """log p_t(x, k) as (K, B), and E[x_0 | x_t, k] as (K, B, D), in the covariances' eigenbases."""
         alpha, sigma = self.schedule.at(t, x)
         means, variances, axes = self.means.to(x)[:, None], self.variances.to(x)[:, None], self.axes.to(x)
@@ -74,10 +74,10 @@ class GaussianMixture(Denoiser):
 
     def log_joint(self, x: Tensor, t: Tensor) -> Tensor:
         """log p_t(x, k), as (B, K): logits of the exact noisy classifier, whose logsumexp is log p_t(x)."""
-        return self._components(x, t)[0].T
+        return self.components(x, t)[0].T
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
-        log_joint, clean = self._components(x, t)
+        log_joint, clean = self.components(x, t)
         posterior = log_joint.softmax(0)
         if (label := fields(condition).get("label")) is not None:
             chosen = label == torch.arange(len(clean), device=x.device)[:, None]

@@ -36,12 +36,17 @@ class Randomness:
         """The streams of the samples numbered `index` (B,), on its device."""
         return cls(_mix(_mix(torch.full_like(index, seed, dtype=torch.int64)) + (index + 1) * _GOLDEN))
 
-    def fork(self, *names: int | str) -> "Randomness":
+    def fork(self, *names: int | str | Tensor) -> "Randomness":
         """Independent streams for one purpose, such as `fork("noise", step)`."""
         keys = self.keys
         for name in names:
             keys = _mix(keys * _GOLDEN + (zlib.crc32(name.encode()) << 31 if isinstance(name, str) else name))
         return Randomness(keys)
+
+    def split(self, count: int, first: int = 0) -> "Randomness":
+        """(B * count,) streams: each one's children, numbered from `first`, side by side."""
+        numbers = torch.arange(first, first + count, device=self.keys.device)
+        return Randomness(Randomness(self.keys[:, None]).fork("child", numbers).keys.flatten())
 
     def uniform(self, shape: Sequence[int] = ()) -> Tensor:
         """(B, *shape) float32 draws from the open interval (0, 1)."""

@@ -55,7 +55,7 @@ def sample(
     sampler: str | Callable[[Schedule], Solver] = "multistep",
     batch_size: int | None = None,
 ) -> Tensor:
-    """Draw (n, *denoiser.shape) samples, on the denoiser's device. `denoiser.decode` turns latents into pixels.
+    """Draw (n, *denoiser.shape) samples on the denoiser's device. Its `decode` turns latents into pixels.
 
     Sample i depends on (seed, i) and its own condition alone. `n` may be a tensor of those indices, to draw
     part of a larger set, and `steps` a tensor of decreasing times.

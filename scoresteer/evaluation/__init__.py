@@ -1,0 +1,1 @@
+"""Features, metrics, the guidance grid and its report."""

@@ -1,0 +1,1 @@
+"""From a command line or a config to a running job."""

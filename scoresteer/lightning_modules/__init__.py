@@ -1,0 +1,1 @@
+"""One thin LightningModule per objective, on a base that does the rest."""

@@ -1,0 +1,8 @@
+"""Backbones, condition encoders, and the storing of their weights."""
+
+from scoresteer.networks.embedding import Embedding
+from scoresteer.networks.model import Model
+from scoresteer.networks.transformer import Transformer
+from scoresteer.networks.unet import UNet
+
+__all__ = ["Embedding", "Model", "Transformer", "UNet"]

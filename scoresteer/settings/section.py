@@ -1,6 +1,6 @@
 """The base of every settings section, and its error messages."""
 
-from typing import Any, get_args
+from typing import Any, Self, TypeVar, Union, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -23,6 +23,15 @@ class Section(BaseModel):
 
     # Nested sections then skip this method, so that an error carries its whole dotted key.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def given(cls, values: "Given[Self]") -> Self:
+        """The section from itself, from a dict of its keys, or from nothing."""
+        return values if isinstance(values, Section) else cls(**(values or {}))
+
+
+S = TypeVar("S", bound=Section)
+Given = Union[S, dict[str, Any], None]  # noqa: UP007 (a generic alias)
 
 
 def _explain(section: type[BaseModel], error: ErrorDetails) -> str:

@@ -48,3 +48,10 @@ class Optimizer(Section):
 class Average(Section):
     length: Annotated[float, Field(gt=0, le=0.28)] = 0.05
     """Width of the average, as a share of the steps so far (sigma_rel of Karras et al., 2024)."""
+
+
+class Execution(Section):
+    compile: bool | Literal["auto"] = "auto"
+    """Compile each block with torch.compile. `auto` does so on GPUs only."""
+    checkpoint_activations: bool = False
+    """Compute each block's activations again in the backward pass, to save memory."""

@@ -1,0 +1,71 @@
+"""The guidance grid during training."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import WandbLogger
+
+from scoresteer.callbacks.mirror import grid_figures, log_grid
+from scoresteer.callbacks.preemption import vote
+from scoresteer.callbacks.step import EachStep
+from scoresteer.evaluation.data import RealData
+from scoresteer.evaluation.grid import Grid
+from scoresteer.lightning_modules.objective import record
+from scoresteer.records.result import Result
+from scoresteer.settings.evaluation import Evaluation
+from scoresteer.steering.sweep import Sweep, cfg_sweep
+
+
+class GuidanceGrid(EachStep):
+    """Scores the averaged weights at each scale, `every` so many steps and at the end, into the folder `out`.
+
+    `settings` are the keys of the config's `evaluation` section. `data` is the real data, by default the
+    Trainer's data module. `sweep(model, settings)` says what the scale varies. `on_result` runs on rank 0.
+    """
+
+    def __init__(
+        self,
+        out: str | Path,
+        data: RealData | None = None,
+        sweep: Callable[[Any, Evaluation], Sweep] = cfg_sweep,
+        on_result: Callable[[Result], None] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.out, self.data, self.sweep, self.on_result = Path(out), data, sweep, on_result
+        self.settings = Evaluation(**settings)
+        self.grid: Grid | None = None
+        self.result: Result | None = None
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if self.grid is None and self.settings.every:
+            data = self.data or trainer.datamodule  # type: ignore[attr-defined]
+            self.grid = Grid(data, self.settings, trainer.strategy.root_device, vote)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        self.on_step(trainer, module)  # a resumed run may have been stopped in the middle of this step's grid
+
+    def on_step(self, trainer: Trainer, module: Any) -> None:
+        if self.due(self.settings.every):
+            self.evaluate(trainer, module)
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        self.evaluate(trainer, module)
+
+    def evaluate(self, trainer: Trainer, module: Any) -> None:
+        if self.grid is None or (self.result and self.result.step == trainer.global_step):
+            return
+        self.result = result = self.grid(
+            self.sweep(module.averaged(), self.settings), self.out, trainer.global_step
+        )
+        trainer.callback_metrics["eval/distance"] = torch.tensor(result.best.distance)
+        record(trainer, grid_figures(result), result.step)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                if isinstance(logger, WandbLogger):
+                    log_grid(logger, result, self.out)
+            if self.on_result:
+                self.on_result(result)

@@ -1,0 +1,103 @@
+"""How the run is going: a progress bar, throughput figures, the status file and the metrics file."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities import rank_zero_only
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from scoresteer import ranks
+from scoresteer.callbacks.step import EachStep
+from scoresteer.evaluation.progress import console
+from scoresteer.lightning_modules.objective import record
+from scoresteer.records.run import Run
+
+STATUS_SECONDS, LINE_SECONDS = 5.0, 30.0
+
+
+class MetricsFile(Logger):
+    """One JSON object per line, in the run's metrics.jsonl."""
+
+    name, version = "", ""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """They are in config.yaml."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with self.run.metrics.open("a") as file:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+
+class Monitor(EachStep):
+    """Reads the host's clock only. It goes last among the callbacks, after the saves and grids of a step."""
+
+    def __init__(self, run: Run, visible: bool) -> None:
+        self.run, self.visible = run, visible and ranks.rank() == 0
+        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+        self.bar = Progress(
+            *columns,
+            console=console,
+            refresh_per_second=2,
+            disable=not (self.visible and console.is_terminal),
+        )
+        self.task = self.bar.add_task("starting", total=1)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        self.idle_since = self.written = self.printed = time.monotonic()
+        self.origin: tuple[float, float] | None = None  # time and progress, after the slow first step
+        self.window, self.waited, self.speed = (self.idle_since, self.step), 0.0, 0.0
+        if not self.bar.disable:
+            self.bar.start()
+
+    def on_train_batch_start(self, *args: Any) -> None:
+        self.waited += time.monotonic() - self.idle_since
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        super().on_train_batch_end(*args, **kwargs)
+        self.idle_since = time.monotonic()
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        self.idle_since = time.monotonic()
+
+    def on_step(self, trainer: Trainer, module: Any) -> None:
+        now, done = time.monotonic(), module.progress >= 1
+        seconds = now - self.window[0]
+        speed = (self.step - self.window[1]) * module.samples_per_step / seconds
+        if self.due(trainer.log_every_n_steps) or done:
+            wait = ranks.most(self.waited / seconds)  # the slowest loader sets the pace
+            record(trainer, {"speed/images_per_second": speed, "speed/data_wait": wait}, self.step)
+            self.window, self.waited, self.speed = (now, self.step), 0.0, speed
+        self.origin = self.origin or (now, module.progress)
+        gained = module.progress - self.origin[1]
+        left = max(0, round((1 - module.progress) * (now - self.origin[0]) / gained)) if gained else None
+        if trainer.is_global_zero:
+            self._show(module, now, self.speed or speed, 0 if done else left)
+
+    def _show(self, module: Any, now: float, speed: float, left: int | None) -> None:
+        parts = [f"step {self.step:,}", f"{speed:,.0f} images/s"]
+        parts += [f"loss {module.latest['train/loss']:.4f}"] if module.latest else []
+        parts += [] if left is None else [f"{timedelta(seconds=left)} left"]
+        self.bar.update(self.task, completed=module.progress, description=" · ".join(parts))
+        if self.visible and self.bar.disable and (now - self.printed > LINE_SECONDS or module.progress >= 1):
+            print(f"{min(module.progress, 1):4.0%}", " · ".join(parts), file=sys.stderr, flush=True)
+            self.printed = now
+        if now - self.written > STATUS_SECONDS or module.progress >= 1:
+            self.run.update_status(step=self.step, images_per_second=speed, seconds_left=left)
+            self.written = now
+
+    def on_train_end(self, *args: Any) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    on_exception = on_train_end

@@ -1,0 +1,76 @@
+"""A small image classifier that trains in seconds, for features that need no download."""
+
+import logging
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scoresteer.evaluation.data import RealData, choose
+from scoresteer.files import atomic, cache_dir
+
+log = logging.getLogger(__name__)
+
+RECIPE = 1  # part of the cache key: raise it with any change to this file's results
+SIDE, MOST_IMAGES, EPOCHS, BATCH = 32, 20_000, 5, 64
+
+
+def _shrink(x: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(x, SIDE) if max(x.shape[2:]) > SIDE else x
+
+
+class SmallClassifier(nn.Module):
+    """Images in [-1, 1] -> features (B, 128) and logits (B, classes)."""
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for inputs, outputs, stride in [(channels, 16, 1), (16, 32, 2), (32, 64, 2), (64, 64, 2)]:
+            layers += [
+                nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+                nn.BatchNorm2d(outputs),
+                nn.ReLU(),
+            ]
+        self.body = nn.Sequential(
+            *layers, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(1024, 128), nn.ReLU()
+        )
+        self.head = nn.Linear(128, classes)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body(_shrink(x).contiguous(memory_format=torch.channels_last))
+        return features, self.head(features)
+
+
+def trained_weights(data: RealData, device: torch.device) -> dict[str, Tensor]:
+    """The weights for this data, trained once and then cached by its content."""
+    path = cache_dir("classifiers") / f"{data.info.fingerprint}-{RECIPE}.safetensors"
+    if not path.exists():
+        log.info("Training the feature classifier on the real data; this happens once.")
+        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            state = {
+                name: value.cpu().contiguous() for name, value in _train(data, device).state_dict().items()
+            }
+        with atomic(path) as file:
+            file.write(safetensors.torch.save(state))
+    return safetensors.torch.load_file(path)
+
+
+def _train(data: RealData, device: torch.device) -> SmallClassifier:
+    chosen = choose(data.info.count, min(data.info.count, MOST_IMAGES)).sort().values
+    batches = [
+        (_shrink(images / 127.5 - 1), labels) for images, labels in map(data.images, chosen.split(256))
+    ]
+    x, y = (torch.cat(part).to(device) for part in zip(*batches, strict=True))
+    network = SmallClassifier(x.shape[1], len(data.info.classes)).to(device)
+    order = torch.cat([torch.randperm(len(x)) for _ in range(max(EPOCHS, 40 * BATCH // len(x) + 1))])
+    steps = order[: len(order) // BATCH * BATCH].view(-1, BATCH).to(device)
+    optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+    rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=len(steps))
+    for rows in steps:
+        F.cross_entropy(network(x[rows])[1], y[rows], ignore_index=-1).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rate.step()
+    return network

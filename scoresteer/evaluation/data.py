@@ -1,0 +1,35 @@
+"""What evaluation needs of real data, and images as it passes them around."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from scoresteer.diffusion.conditions import Condition
+from scoresteer.diffusion.randomness import Randomness
+from scoresteer.errors import UserError
+
+
+class RealData(Protocol):
+    """Random access to a training set, as `ShardDataModule` gives it."""
+
+    @property
+    def info(self) -> Any:
+        """Has `count`, `image_shape`, `classes`, and a `fingerprint` of the contents."""
+
+    def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """uint8 pixels (n, C, H, W), and labels (n,) with -1 for none."""
+
+    def conditions(self, indices: Tensor) -> Condition: ...
+
+
+def choose(count: int, n: int) -> Tensor:
+    """n of the indices below `count`, in a fixed random order. They repeat only when n exceeds `count`."""
+    return Randomness.of(0, torch.arange(count)).keys.argsort()[torch.arange(n) % count]
+
+
+def to_pixels(x: Tensor) -> Tensor:
+    """Images in [-1, 1] as the uint8 that a PNG would hold: clamped and rounded, never wrapped."""
+    if not x.isfinite().all():
+        raise UserError("The samples hold NaN or infinity. Lower the guidance scale, or take more steps.")
+    return (x.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)

@@ -1,0 +1,132 @@
+"""Networks that turn images into the features which the metrics compare."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scoresteer import ranks
+from scoresteer.errors import UserError, require
+from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
+from scoresteer.evaluation.data import RealData
+from scoresteer.networks.weights import digest
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No autocast and no TF32: they move features by about a percent, which is a visible change in FID."""
+    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, convolution.allow_tf32
+    matmul.allow_tf32 = convolution.allow_tf32 = False
+    try:
+        with torch.autocast(device.type, enabled=False), torch.no_grad():
+            yield
+    finally:
+        matmul.allow_tf32, convolution.allow_tf32 = before
+
+
+class Features(nn.Module):
+    """uint8 images (B, C, H, W) -> features (B, D) and logits (B, K), in one pass. K may be 0."""
+
+    name: str
+    batch_on_cpu = 8  # larger batches of a large network fall out of the cache
+    knows_classes = False  # whether the logits are over the data's own classes
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.state_dict())
+
+    def extract(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs for any number of images, on this network's device."""
+        device = next(self.parameters()).device
+        with full_precision(device):
+            batches = images.split(self.batch_on_cpu if device.type == "cpu" else 256)
+            features, logits = zip(*(self(batch.to(device)) for batch in batches), strict=True)
+        return torch.cat(features), torch.cat(logits)
+
+
+class Inception(Features):
+    """torch-fidelity's port of the network behind FID and IS, with its TensorFlow resize."""
+
+    name = "inception"
+
+    def __init__(self, weights: str | None = None) -> None:
+        from torch_fidelity.feature_extractor_inceptionv3 import URL_INCEPTION_V3, FeatureExtractorInceptionV3
+
+        super().__init__()
+        try:
+            if weights:
+                state = torch.load(Path(weights).expanduser(), map_location="cpu", weights_only=True)
+            else:
+                state = torch.hub.load_state_dict_from_url(URL_INCEPTION_V3, weights_only=True)
+            torch.save(state, vetted := io.BytesIO())  # torch-fidelity would unpickle whatever a file holds
+            vetted.seek(0)
+            self.network = FeatureExtractorInceptionV3(self.name, ["2048", "logits_unbiased"], vetted)
+        except (OSError, RuntimeError, EOFError, KeyError, TypeError, pickle.UnpicklingError) as error:
+            reason = str(error).partition("\n")[0][:120]
+            raise UserError(
+                f"Could not load the Inception weights from {weights or 'their download'} ({reason}). Set "
+                f"evaluation.weights to a copy of {URL_INCEPTION_V3}, or choose other evaluation.features."
+            ) from error
+        self.network.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network(images.expand(-1, 3, -1, -1))
+
+
+class DINOv2(Features):
+    """The class token of DINOv2 on bicubic 224-pixel images (Stein et al., 2023, who use the large model)."""
+
+    name = "dinov2"
+
+    def __init__(self, weights: str | None = None) -> None:
+        super().__init__()
+        source = weights or "facebook/dinov2-large"
+        try:
+            loader = require("transformers", "pretrained").AutoModel
+            self.network = loader.from_pretrained(
+                source, use_safetensors=True, trust_remote_code=False
+            ).float()
+        except OSError as error:
+            raise UserError(
+                f"Could not load {source!r}. Set evaluation.weights to the hub id or folder of a DINOv2 model."
+            ) from error
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        x = F.interpolate(images / 255, (224, 224), mode="bicubic", antialias=True).clamp(0, 1)
+        mean, std = x.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+        features = self.network((x - mean) / std).last_hidden_state[:, 0]
+        return features, features[:, :0]
+
+
+class Classifier(Features):
+    """The last hidden layer of a small classifier that is trained on the real data."""
+
+    name, batch_on_cpu, knows_classes = "classifier", 128, True
+
+    def __init__(self, data: RealData, device: torch.device) -> None:
+        super().__init__()
+        if len(data.info.classes) < 2:
+            raise UserError("The `classifier` features need two or more classes. Use inception or dinov2.")
+        self.network = SmallClassifier(data.info.image_shape[0], len(data.info.classes))
+        self.network.load_state_dict(ranks.first(lambda: trained_weights(data, device)))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network(images / 127.5 - 1)
+
+
+def load_features(name: str, weights: str | None, data: RealData, device: torch.device) -> Features:
+    """The named features, or an error; never others. Every rank must call it."""
+    features: Features
+    if name == "classifier":
+        features = Classifier(data, device)
+    else:
+        kind = {"inception": Inception, "dinov2": DINOv2}[name]
+        features = ranks.leading(lambda: kind(weights))
+    return features.to(device).eval().requires_grad_(False)

@@ -1,0 +1,150 @@
+"""The guidance grid: the one implementation behind the callback, `evaluate` and `nightly`."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from scoresteer import ranks
+from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.diffusion.sampling import fitting_batch
+from scoresteer.errors import UserError
+from scoresteer.evaluation.data import RealData, choose, to_pixels
+from scoresteer.evaluation.features import Features, load_features
+from scoresteer.evaluation.progress import Poll, carry_on, in_step
+from scoresteer.evaluation.reference import Reference, reference
+from scoresteer.evaluation.sheets import preview_layout, save_sheet
+from scoresteer.files import write_json
+from scoresteer.networks.weights import digest
+from scoresteer.records.result import Cell, Protocol, Result
+from scoresteer.settings.evaluation import Evaluation
+from scoresteer.steering.sweep import Sweep
+
+
+@dataclass(frozen=True)
+class Requests:
+    """What the n samples are asked to be. It is the same at every scale."""
+
+    labels: Tensor  # (n,), with -1 for none
+    condition: Callable[[Tensor], Condition]  # of the samples with these indices
+
+
+def requests(data: RealData, wanted: tuple[str, ...], n: int) -> Requests:
+    """Labels take turns, so that classes are balanced. Other conditions are those of random real samples."""
+    if not wanted:
+        return Requests(torch.full((n,), -1), lambda index: None)
+    if wanted == ("label",):
+        labels = torch.arange(n) % len(data.info.classes)
+        return Requests(labels, lambda index: labels[index])
+    real = choose(data.info.count, n)
+    labels = torch.cat([data.images(part)[1] for part in real.split(256)])
+
+    def condition(index: Tensor) -> Condition:
+        found = fields(data.conditions(real[index])) | {"label": labels[index]}
+        if missing := [name for name in wanted if name not in found]:
+            raise UserError(f"The model is conditioned on {missing[0]!r}, which this data does not give.")
+        return {name: found[name] for name in wanted}
+
+    return Requests(labels, condition)
+
+
+class Grid:
+    """Scores a sweep at each scale against real data. Every rank makes one and calls it; all share the work.
+
+    Making it loads the features, so that a job which cannot have them fails before it trains.
+    """
+
+    def __init__(
+        self, data: RealData, settings: Evaluation, device: torch.device, poll: Poll = carry_on
+    ) -> None:
+        self.data, self.settings, self.poll = data, settings, poll
+        self.features: Features = load_features(settings.features, settings.weights, data, device)
+        self.count = min(settings.reference_size or data.info.count, data.info.count)
+        if self.count < 2:
+            raise UserError(
+                "Evaluation needs at least two real images. Set evaluation.every=0 to do without."
+            )
+
+    def protocol(self, sweep: Sweep) -> Protocol:
+        return Protocol(
+            features=self.features.name,
+            features_digest=self.features.digest,
+            reference=self.data.info.fingerprint,
+            reference_count=self.count,
+            method=json.loads(json.dumps(sweep.method)),  # as it will be when read back
+            **self.settings.model_dump(include={"n", "steps", "sampler", "seed"}),
+        )
+
+    def __call__(self, sweep: Sweep, folder: Path, step: int = 0) -> Result:
+        """Write each cell to `folder` as it ends. Cells that are there for the same weights are kept."""
+        if "label" in sweep.conditions and list(sweep.classes) != list(self.data.info.classes):
+            raise UserError(
+                "The data's classes are not the model's. Evaluate against the data it was trained on."
+            )
+        result = ranks.first(lambda: self._open(sweep, folder, step))
+        if not result.missing:
+            return result
+        real = reference(self.data, self.features, self.count, self.poll)
+        asked = requests(self.data, sweep.conditions, self.settings.n)
+        for scale in result.missing:
+            result = self._add_cell(result, folder, sweep, scale, asked, real)
+        return result
+
+    def _open(self, sweep: Sweep, folder: Path, step: int) -> Result:
+        scales = list(self.settings.scales) if sweep.only is None else [sweep.only]
+        weights, protocol = digest(sweep.model.state_dict()), self.protocol(sweep)
+        result = Result(
+            step=step, weights=weights, convention=sweep.convention, protocol=protocol, scales=scales
+        )
+        path = folder / f"{result.name}.json"
+        if path.exists() and (earlier := Result.read(path)).weights == weights:
+            return earlier.model_copy(
+                update={"scales": sorted({*scales, *(cell.scale for cell in earlier.cells)})}
+            )
+        return result
+
+    def _add_cell(
+        self,
+        result: Result,
+        folder: Path,
+        sweep: Sweep,
+        scale: float,
+        asked: Requests,
+        real: Reference | None,
+    ) -> Result:
+        start, (layout, rows) = time.perf_counter(), preview_layout(asked.labels)
+        chunk, mine = self.settings.batch_size or fitting_batch(sweep.model), []
+        for index in in_step(self.settings.n, chunk, self.poll, f"Scale {scale:g}"):
+            with torch.no_grad():
+                images = to_pixels(sweep.model.decode(sweep.generate(scale, index, asked.condition(index))))
+            if images.shape[1:] != tuple(self.data.info.image_shape):
+                shapes = f"{tuple(images.shape[1:])}, and the data's are {tuple(self.data.info.image_shape)}"
+                raise UserError(
+                    f"The model's images have shape {shapes}. Evaluate against data of its shape."
+                )
+            shown = torch.isin(index, layout)
+            mine.append(
+                [part.cpu() for part in (*self.features.extract(images), images[shown], index[shown])]
+            )
+        parts = [part for rank in ranks.gather(mine) for part in rank]
+
+        def finish() -> Result:
+            assert real is not None
+            values, logits, previews, previewed = map(torch.cat, zip(*parts, strict=True))
+            scores = real.scores(values, logits, asked.labels, self.features.knows_classes)
+            result.cells.append(Cell(scale=scale, seconds=time.perf_counter() - start, **scores.model_dump()))
+            result.cells.sort(key=lambda cell: cell.scale)
+            result.rows = [self.data.info.classes[label] for label in rows]
+            result.real_agreement = None if real.agreement.isnan() else real.agreement.item()
+            result.updated = time.time()
+            save_sheet(
+                result.sheet(folder, scale), previews[torch.searchsorted(previewed, layout)], layout >= 0
+            )
+            write_json(folder / f"{result.name}.json", result.model_dump())
+            return result
+
+        return ranks.first(finish)

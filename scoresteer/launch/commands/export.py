@@ -1,0 +1,22 @@
+"""`scoresteer export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scoresteer.errors import UserError
+from scoresteer.launch.commands.options import Step
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A run, or one checkpoint file.")],
+    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    step: Step = None,
+) -> None:
+    """Write a run's averaged weights as safetensors, with a model card."""
+    if any(out.glob("*")):
+        raise UserError(f"{out} already holds files. Choose a new or empty --out.")
+    from scoresteer.launch.exporting import write_export
+
+    print(f"Exported step {write_export(run, step, out):,} to {out}.")

@@ -1,0 +1,57 @@
+"""Options and output that commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import rich
+import typer
+
+from scoresteer.records.result import Result
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.section import Section
+
+
+def option(section: type[Section], key: str) -> Any:
+    """An option that stands for a setting, and shares its help."""
+    return typer.Option(help=section.model_fields[key].description, show_default=False)
+
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a preset.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-4.")
+]
+RunOut = Annotated[Path, typer.Option(help="The run's folder.")]
+Runs = Annotated[list[Path], typer.Argument(help="Runs, or the folder of a sweep.")]
+ModelName = Annotated[
+    str, typer.Argument(help="A run, a checkpoint file, an export, a diffusers folder or hub id.")
+]
+Step = Annotated[int | None, typer.Option(help="The run's checkpoint to use; by default its newest.")]
+Devices = Annotated[
+    str, typer.Option(help="Ranks to start. `auto` is one per GPU, or those of srun or torchrun.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Steps = Annotated[int | None, option(Sampling, "steps")]
+Sampler = Annotated[str | None, option(Sampling, "sampler")]
+Interval = Annotated[str | None, option(Sampling, "interval")]
+Seed = Annotated[int | None, option(Sampling, "seed")]
+BatchSize = Annotated[int | None, option(Sampling, "batch_size")]
+
+
+def given(section: type[Section], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were given and are keys of the section, once it has accepted them."""
+    values = {
+        key: value for key, value in arguments.items() if key in section.model_fields and value is not None
+    }
+    section(**values)
+    return values
+
+
+def show_result(result: Result | None, report: Path, as_json: bool) -> None:
+    from scoresteer.evaluation.tables import terminal_table
+
+    if as_json:
+        print(result.model_dump_json(indent=2) if result else "null")
+        return
+    if result:
+        rich.print(terminal_table(result))
+    print(f"Report: {report}")

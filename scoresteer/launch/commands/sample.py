@@ -1,0 +1,48 @@
+"""`scoresteer sample`."""
+
+import json as jsonlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scoresteer.errors import UserError
+from scoresteer.launch import cluster
+from scoresteer.launch.commands import options as shared
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.job import Trainer
+
+
+def sample(
+    model: shared.ModelName,
+    out: Annotated[Path, typer.Option(help="Gets images/, sheet.png and samples.json.")],
+    n: Annotated[int | None, shared.option(Sampling, "n")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(help="A class name or index. By default, all in turn.")
+    ] = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="A caption. Several are used in turn.")] = None,
+    vector: Annotated[list[str] | None, typer.Option(help="Numbers with commas between them.")] = None,
+    scale: Annotated[
+        float | None, typer.Option(help="Guidance scale. By default the best found, or 1.")
+    ] = None,
+    steps: shared.Steps = None,
+    sampler: shared.Sampler = None,
+    interval: shared.Interval = None,
+    seed: shared.Seed = None,
+    step: shared.Step = None,
+    batch_size: shared.BatchSize = None,
+    devices: shared.Devices = "auto",
+    json: shared.Json = False,
+) -> None:
+    """Draw images from a model."""
+    changes = shared.given(Sampling, locals())
+    if scale is not None and not 0 <= scale < float("inf"):
+        raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
+    with cluster.joined(Trainer(devices=devices)) as layout:
+        from scoresteer.launch.sampling import write_samples
+
+        asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
+        summary = write_samples(model, step, out, asked, scale, changes, layout.device)
+    if cluster.rank() == 0:
+        done = f"Wrote {summary['n']:,} images at scale {summary['scale']:g}; see {out / 'sheet.png'}."
+        print(jsonlib.dumps(summary, indent=2) if json else done)

@@ -1,0 +1,57 @@
+"""`scoresteer status`."""
+
+import json as jsonlib
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from scoresteer.launch import slurm
+from scoresteer.launch.commands.options import Json, Runs
+from scoresteer.records.run import Run, find_runs
+
+
+def status(runs: Runs, json: Json = False) -> None:
+    """Show a run's job state, step, speed, time left, last checkpoint and best scale."""
+    found = [_status(run) for run in find_runs(runs)]
+    if json:
+        print(jsonlib.dumps(found[0] if len(found) == 1 else found, indent=2))
+    else:
+        print("\n\n".join(map(_describe, found)))
+
+
+def _status(run: Run) -> dict[str, Any]:
+    values: dict[str, Any] = dict.fromkeys(
+        ("state", "step", "images_per_second", "seconds_left", "job", "error")
+    )
+    values |= run.read_status()
+    queue = slurm.job_state(values["job"])
+    if queue == "PENDING":
+        values["state"] = "queued"
+    elif values["state"] in ("running", "submitted") and not queue:
+        with suppress(PermissionError):  # someone else's run: take its word
+            values["state"] = "running" if run.is_training() else "died"
+    best, result = None, run.latest_result()
+    if result:
+        best = {"step": result.step, "metric": result.protocol.names[0], "n": result.protocol.n}
+        best |= result.best.model_dump(include={"scale", "distance", "distance_error"})
+    checkpoint = max(run.checkpoints(), default=None)
+    return {"run": str(run.path), **values, "job_state": queue, "last_checkpoint": checkpoint, "best": best}
+
+
+def _describe(values: dict[str, Any]) -> str:
+    running, best = values["state"] == "running", values["best"]
+    lines = {
+        "run": values["run"],
+        "state": values["state"],
+        "job": values["job"] and f"{values['job']} ({values['job_state'] or 'not in the queue'})",
+        "error": values["error"],
+        "step": f"{values['step'] or 0:,}",
+        "speed": values["images_per_second"] and f"{values['images_per_second']:,.0f} images/s",
+        "time left": running and values["seconds_left"] and timedelta(seconds=values["seconds_left"]),
+        "last checkpoint": f"step {values['last_checkpoint']:,}" if values["last_checkpoint"] else "none",
+        "best scale": best
+        and "{scale:g} ({metric} {distance:.2f} ± {distance_error:.2f}, n={n:,}, at step {step:,})".format(
+            **best
+        ),
+    }
+    return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)

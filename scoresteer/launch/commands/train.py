@@ -1,0 +1,29 @@
+"""`scoresteer train` and `scoresteer demo`."""
+
+import signal
+from pathlib import Path
+
+from scoresteer import signals
+from scoresteer.launch import cluster
+from scoresteer.launch.commands.options import ConfigName, Json, Overrides, RunOut, show_result
+from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.resume import check_unchanged
+from scoresteer.records.run import Run
+
+
+def train(config: ConfigName, out: RunOut, overrides: Overrides = None, json: Json = False) -> None:
+    """Train a model, or resume its run if that has a checkpoint."""
+    signals.defer(signal.SIGUSR1, signal.SIGTERM)  # from the start: by default they kill
+    resolved, run = build_config(read_keys(config, overrides or ())), Run(out)
+    check_unchanged(run, resolved)
+    with cluster.joined(resolved.trainer) as layout:
+        from scoresteer.launch import training
+
+        result = training.train(resolved, run, layout)
+    if cluster.rank() == 0:
+        show_result(result, run.report, json)
+
+
+def demo(out: RunOut = Path("runs/demo"), overrides: Overrides = None, json: Json = False) -> None:
+    """Train on the bundled Fashion-MNIST images, try a grid of guidance scales, and write a report."""
+    train("demo", out, overrides, json)

@@ -1,0 +1,138 @@
+"""The config: a preset or a YAML file, with overrides from the command line."""
+
+import io
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+from ruamel.yaml import YAML, YAMLError
+
+from scoresteer.errors import UserError, suggest
+from scoresteer.settings import job, training
+from scoresteer.settings.data import Data
+from scoresteer.settings.evaluation import Evaluation, Seed
+from scoresteer.settings.model import Architecture
+from scoresteer.settings.section import Section
+
+PRESETS = Path(str(resources.files("scoresteer.launch") / "presets"))
+BUNDLED = "bundled:fashion-mnist"  # as data.path, the images that ship with the package
+LARGEST = 2**20  # bytes of a config file
+MOST_KEYS = 10_000  # YAML's aliases let a small file stand for far more
+
+# Keys that name a file or folder. Those that could also be a hub id count as one only if it exists.
+PATHS = ("data.path", "data.validation")
+PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.weights")
+
+
+class Config(Section):
+    task: Literal["dsm"] = "dsm"
+    """What to train. `dsm` is a denoiser, by conditional denoising score matching."""
+    seed: Seed = 0
+    """Seed of the initial weights, the order of the data and the training noise."""
+    data: Data | None = None
+    model: Architecture = Architecture()
+    loss: training.Loss = training.Loss()
+    optimizer: training.Optimizer = training.Optimizer()
+    ema: training.Average = training.Average()
+    execution: training.Execution = training.Execution()
+    trainer: job.Trainer = job.Trainer()
+    evaluation: Evaluation = Evaluation()
+    checkpoint: job.Checkpoint = job.Checkpoint()
+    wandb: job.Wandb = job.Wandb()
+    slurm: job.Slurm = job.Slurm()
+    nightly: job.Nightly = job.Nightly()
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def yaml(self) -> str:
+        writer = YAML(typ="safe", pure=True)
+        writer.default_flow_style = False
+        writer.representer.sort_base_mapping_type_on_output = False
+        writer.dump(self.plain(), text := io.StringIO())
+        return text.getvalue()
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if len(flat) > MOST_KEYS or prefix.count(".") > 8:
+            raise UserError(f"The config has over {MOST_KEYS:,} keys, or nests too deeply, at {prefix}{key}.")
+    return flat
+
+
+def read_keys(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The dotted keys of a file or preset, with `key=value` overrides applied."""
+    keys = flatten(_read_file(source))
+    # A section with nothing under it is YAML's null.
+    keys = {
+        k: v for k, v in keys.items() if v is not None or not hasattr(getattr(Config(), k, None), "given")
+    }
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"{override!r} is not an override. Write key=value, such as optimizer.lr=1e-4.")
+        keys = {k: v for k, v in keys.items() if not k.startswith(f"{key}.")} | flatten(
+            {key: _value(key, text)}
+        )
+    return keys
+
+
+def _read_file(source: str) -> dict[str, Any]:
+    presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if source not in presets:
+            raise UserError(f"{source!r} is neither a config file nor a preset. {suggest(source, presets)}")
+        path = presets[source]
+    if path.stat().st_size > LARGEST:
+        raise UserError(f"{path} is over 1 MB, too large for a config. Give a YAML file or a preset's name.")
+    try:
+        values = YAML(typ="safe", pure=True).load(path)
+    except YAMLError as error:
+        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        raise UserError(f"{path}{line}: not valid YAML in UTF-8: {problem}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} should hold `key: value` lines, such as `seed: 0`.")
+    return values
+
+
+def _value(key: str, text: str) -> Any:
+    """Text stays text, for its key's type to convert; but lists, null and Lightning's own keys are YAML."""
+    section, _, name = key.partition(".")
+    untyped = section == "trainer" and name not in job.Trainer.model_fields
+    if untyped or text == "null" or (text[:1] + text[-1:] in ("[]", "{}")):
+        try:
+            return YAML(typ="safe", pure=True).load(text)
+        except YAMLError:
+            pass  # a brace pattern or a glob, then
+    return text
+
+
+def build_config(keys: Mapping[str, Any]) -> Config:
+    """The checked config of a training job. Paths become absolute, so that it works from any folder."""
+    nested: dict[str, Any] = {"data": {}}
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        place = nested
+        for depth, section in enumerate(sections):
+            if not isinstance(place := place.setdefault(section, {}), dict):
+                raise UserError(
+                    f"{'.'.join(sections[: depth + 1])!r} has a value, so {key!r} cannot be set too."
+                )
+        place[name] = _anchored(key, value)
+    config = Config(**nested)
+    if config.trainer.max_steps is None and config.trainer.max_time is None:
+        raise UserError("Training needs a budget: set trainer.max_steps or trainer.max_time.")
+    return config
+
+
+def _anchored(key: str, value: Any) -> Any:
+    if not isinstance(value, str) or not value or "://" in value or value.startswith((BUNDLED, "pipe:")):
+        return value
+    path = Path(value).expanduser()
+    return str(path.absolute()) if key in PATHS or (key in PATHS_OR_IDS and path.exists()) else value

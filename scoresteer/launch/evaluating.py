@@ -1,0 +1,60 @@
+"""The guidance grid of a saved model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scoresteer import ranks
+from scoresteer.errors import UserError
+from scoresteer.evaluation.grid import Grid
+from scoresteer.evaluation.report import write_report
+from scoresteer.launch.data import open_data
+from scoresteer.launch.loading import Opened, open_on_every_rank
+from scoresteer.records.result import Result
+from scoresteer.records.run import Run
+from scoresteer.settings.data import Data
+from scoresteer.settings.evaluation import Evaluation
+
+
+def evaluate_model(
+    name: str,
+    step: int | None,
+    changes: dict[str, Any],
+    data: str | None,
+    out: Path | None,
+    device: torch.device,
+) -> tuple[Result, Run]:
+    """Score the model with its config's evaluation settings and these `changes`. Every rank must call it."""
+    opened = open_on_every_rank(name, step, device)
+    run = Run(out) if out else opened.run
+    if run is None:
+        raise UserError(f"{name} is not a run, so give --out, a folder for the results.")
+    settings = evaluation_settings(opened, changes)
+    sweep = opened.sweep(settings)
+    grid = Grid(open_data(_real_data(opened, sweep.model, data)), settings, device)
+    result = grid(sweep, run.evaluations, opened.step)
+    ranks.first(lambda: write_report(run))
+    return result, run
+
+
+def evaluation_settings(opened: Opened, changes: dict[str, Any]) -> Evaluation:
+    own = opened.config.evaluation.model_dump() if opened.config else {}
+    if changes.get("features", own.get("features")) != own.get("features"):
+        own.pop("weights", None)  # they are another network's
+    return Evaluation(**own | changes)
+
+
+def _real_data(opened: Opened, model: Any, path: str | None) -> Data:
+    """The run's own data, or the shards at `path` read in the model's shape."""
+    if opened.config and opened.config.data:
+        return opened.config.data.model_copy(update={"path": path, "validation": None} if path else {})
+    if path is None:
+        raise UserError(
+            "This model does not know its data, so give --data, shards of real images to compare with."
+        )
+    channels, *size = model.decode(torch.zeros(1, *model.shape, device=model.device)).shape[1:]
+    text_encoder = getattr(getattr(model, "signature", None), "text_encoder", None)
+    return Data(
+        path=path, size=size, channels=channels, conditions=model.conditions, text_encoder=text_encoder
+    )

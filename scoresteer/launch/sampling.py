@@ -1,0 +1,111 @@
+"""Writing a model's samples to a folder."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scoresteer import ranks
+from scoresteer.diffusion.conditions import fields
+from scoresteer.diffusion.denoiser import class_indices
+from scoresteer.diffusion.sampling import fitting_batch
+from scoresteer.errors import UserError
+from scoresteer.evaluation.data import to_pixels
+from scoresteer.evaluation.progress import carry_on, in_step
+from scoresteer.evaluation.sheets import save_sheet, to_image
+from scoresteer.files import write_json
+from scoresteer.launch.loading import open_on_every_rank
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.steering.sweep import Sweep
+
+OPTIONS = {"label": "--label", "text": "--prompt", "vector": "--vector"}
+ON_SHEET = 100
+
+
+def write_samples(
+    name: str,
+    step: int | None,
+    out: Path,
+    asked: dict[str, list[str]],
+    scale: float | None,
+    changes: dict[str, Any],
+    device: torch.device,
+) -> dict[str, Any]:
+    """Sample i takes the (i mod k)-th of the k values `asked` of each condition. Every rank must call it."""
+    if ranks.first(lambda: any((out / "images").glob("*"))):
+        raise UserError(f"{out / 'images'} already holds files. Choose another --out, or delete them.")
+    opened = open_on_every_rank(name, step, device)
+    own = (
+        opened.config.evaluation.model_dump(include={"steps", "sampler", "interval"}) if opened.config else {}
+    )
+    settings = Sampling(**own | changes)
+    sweep = opened.sweep(settings)
+    if scale is None:
+        best = opened.best_scale(sweep)
+        scale = 1.0 if best is None else best
+    elif sweep.only not in (None, scale):
+        raise UserError(
+            f"--scale {scale:g} needs a conditional model that was trained with condition dropout."
+        )
+    choices = _choices(sweep, asked, scale)
+
+    (out / "images").mkdir(parents=True, exist_ok=True)
+    shown, digits = [], max(6, len(str(settings.n - 1)))
+    with ThreadPoolExecutor() as writers, torch.no_grad():
+        for index in in_step(
+            settings.n, settings.batch_size or fitting_batch(sweep.model), carry_on, "Sampling"
+        ):
+            condition = {key: values[index % len(values)] for key, values in choices.items()} or None
+            images = to_pixels(sweep.model.decode(sweep.generate(scale, index, condition))).cpu()
+            paths = [out / "images" / f"{i:0{digits}d}.png" for i in index.tolist()]
+            list(writers.map(lambda image, path: to_image(image).save(path), images, paths))
+            shown.append(images[index < ON_SHEET])
+    summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
+    summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
+    summary["conditions"] = {key: asked[key] or sweep.classes for key in choices}
+    if parts := [part for rank in ranks.gather(shown) for part in rank]:
+        _save_sheet(out / "sheet.png", torch.cat(parts), max(map(len, choices.values()), default=1))
+        write_json(out / "samples.json", summary)
+    return summary
+
+
+def _choices(sweep: Sweep, asked: dict[str, list[str]], scale: float) -> dict[str, Tensor]:
+    """The distinct values of each condition, as the model takes them."""
+    takes = [OPTIONS[key] for key in sweep.conditions if key in OPTIONS]
+    for key in (key for key, words in asked.items() if words and key not in sweep.conditions):
+        raise UserError(
+            f"This model takes no {OPTIONS[key]}; it {f'takes {takes[0]}' if takes else 'is unconditional'}."
+        )
+    choices = {}
+    if asked["label"]:
+        choices["label"] = class_indices(asked["label"], sweep.classes)
+    elif "label" in sweep.conditions and not any(asked.values()):
+        choices["label"] = torch.arange(len(sweep.classes))
+    if asked["text"]:
+        if "text" not in (read := fields(sweep.model.read(asked["text"]))):
+            raise UserError("This model's data did not say which text encoder made its embeddings.")
+        choices["text"] = read["text"].cpu()
+    if asked["vector"]:
+        try:
+            choices["vector"] = torch.tensor(
+                [[float(x) for x in vector.split(",")] for vector in asked["vector"]]
+            )
+        except ValueError:
+            raise UserError(
+                "--vector takes numbers with commas between them, equally many in each."
+            ) from None
+    if takes and not choices and scale != 0:
+        raise UserError(
+            f"This model needs {' or '.join(takes)}; or give --scale 0 for unconditional samples."
+        )
+    return choices
+
+
+def _save_sheet(path: Path, images: Tensor, period: int) -> None:
+    """About square, with one column per condition where that fits."""
+    columns = period if 4 <= period <= min(16, len(images)) else math.ceil(math.sqrt(len(images)))
+    places = torch.arange(math.ceil(len(images) / columns) * columns).view(-1, columns)
+    save_sheet(path, images[places.clamp(max=len(images) - 1)], places < len(images))

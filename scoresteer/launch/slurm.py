@@ -1,0 +1,96 @@
+"""Talking to SLURM, and writing scripts in which users' values stay data."""
+
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+
+from scoresteer.errors import UserError
+from scoresteer.settings.job import Slurm
+
+log = logging.getLogger(__name__)
+
+
+def run_command(*command: str | Path) -> str:
+    if not shutil.which(command[0]):
+        raise UserError(f"`{command[0]}` is not on the PATH. Run this on a node of a SLURM cluster.")
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(f"`{command[0]}` failed: {' '.join(done.stderr.split())}")
+    return done.stdout.strip()
+
+
+def sbatch(script: Path, *options: str) -> str:
+    """Submit the script, with its log beside it. Returns the job's id."""
+    return run_command("sbatch", "--parsable", f"--chdir={script.parent}", *options, script).partition(";")[0]
+
+
+def current_job() -> str | None:
+    env = os.environ
+    if "SLURM_ARRAY_JOB_ID" in env:  # the plain id of an array's last member stands for the whole array
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID")
+
+
+def job_state(job: str | None) -> str | None:
+    """Such as PENDING or RUNNING; None once the job has left the queue, or where there is no SLURM."""
+    try:
+        return (run_command("squeue", "--noheader", "--format=%T", f"--jobs={job}") or None) if job else None
+    except UserError:
+        return None
+
+
+def requeue() -> bool:
+    """Put this job back in the queue, unless it is already ending: that would revive a cancelled job."""
+    if job_state(job := current_job()) != "RUNNING":
+        return False
+    log.info("Requeueing job %s.", job)
+    run_command("scontrol", "requeue", str(job))
+    return True
+
+
+def plain_name(text: str) -> str:
+    """Text as the name of a job or folder."""
+    return re.sub(r"[^\w.=+-]+", "_", text)[:80]
+
+
+def script(template: str, settings: Slurm, options: Mapping[str, object], **values: object) -> str:
+    """An sbatch script. In the template, `| quote` makes a value data for the shell."""
+    shared = {"partition": settings.partition, "account": settings.account, "cpus-per-task": settings.cpus}
+    directives = [_directive(name, value) for name, value in {**options, **shared}.items() if value]
+    scripts = jinja2.Environment(
+        loader=jinja2.PackageLoader("scoresteer.launch", "scripts"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        comment_start_string="{##",  # bash has ${#
+    )
+    scripts.filters["quote"] = lambda value: shlex.quote(str(value))
+    return scripts.get_template(template).render(
+        directives=[*directives, *map(_extra, settings.directives)],
+        settings=settings,
+        python=sys.executable,
+        folder=Path.cwd(),
+        **values,
+    )
+
+
+def _directive(name: str, value: object) -> str:
+    if value is True:
+        return f"--{name}"
+    if re.fullmatch(r"[\w.,:@%=+/-]+", str(value)):
+        return f"--{name}={value}"
+    escaped = re.sub(r"""(["'\\#])""", r"\\\1", str(value))
+    return f'--{name}="{escaped}"'
+
+
+def _extra(option: str) -> str:
+    match: Sequence[str] = re.findall(r"^--([\w-]+)=(.*)$", option)
+    return _directive(*match[0]) if match else option

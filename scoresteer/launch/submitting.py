@@ -1,0 +1,106 @@
+"""Training as a SLURM job."""
+
+from pathlib import Path
+
+from scoresteer.errors import UserError
+from scoresteer.files import write_text
+from scoresteer.launch import slurm
+from scoresteer.launch.config import Config
+from scoresteer.launch.resume import check_unchanged
+from scoresteer.records.run import Run
+
+SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
+
+
+def _ranks_per_node(config: Config) -> int:
+    return config.trainer.devices if config.trainer.devices != "auto" else config.slurm.gpus or 1
+
+
+def _seconds(limit: str) -> int:
+    """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    days, _, clock = limit.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def training_script(out: Path, runs: dict[Path, Config]) -> str:
+    config = next(iter(runs.values()))
+    settings, per_node = config.slurm, _ranks_per_node(config)
+    if config.trainer.num_nodes not in ("auto", settings.nodes):
+        raise UserError(
+            f"trainer.num_nodes={config.trainer.num_nodes}, but --nodes is {settings.nodes}. Make them agree."
+        )
+    if settings.gpus and settings.gpus != per_node:
+        raise UserError(f"trainer.devices={per_node}, but --gpus is {settings.gpus}. Make them agree.")
+    if 0 < _seconds(settings.time) <= settings.warning + SIGNAL_SLACK:
+        raise UserError(
+            f"slurm.time={settings.time} leaves no time to train before the warning, which comes up to "
+            f"{settings.warning + SIGNAL_SLACK} s before the end. Raise it, or lower slurm.warning."
+        )
+    for member in runs.values():
+        parts = settings.nodes * per_node * member.trainer.accumulate_grad_batches
+        if member.data and member.data.batch_size % parts:
+            raise UserError(f"data.batch_size={member.data.batch_size} must divide into {parts} equal parts.")
+    options = {
+        "job-name": slurm.plain_name(out.name),
+        "array": f"0-{len(runs) - 1}" if len(runs) > 1 else None,
+        "nodes": settings.nodes,
+        "ntasks-per-node": per_node,
+        "gpus-per-node": settings.gpus,
+        "time": settings.time,
+        "signal": f"USR1@{settings.warning}",
+        "requeue": True,
+        "open-mode": "append",
+        "output": "%A_%a.log" if len(runs) > 1 else "%j.log",
+    }
+    return slurm.script("train.sh.jinja", settings, options, runs=list(runs))
+
+
+def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
+    """Check every run, fetch what it needs, freeze its config, and queue the script. Returns the job's id."""
+    slurm.run_command("sbatch", "--version")
+    for path, config in runs.items():
+        run = Run(path)
+        check_unchanged(run, config)
+        if state := slurm.job_state(job := run.read_status().get("job")):
+            raise UserError(f"{path} already has job {job} ({state}). Wait for it, or `scancel {job}` first.")
+    for path, config in runs.items():
+        check_unchanged(Run(path), config, fetch(config))
+    for path, config in runs.items():
+        write_text(Run(path).frozen, config.yaml())
+    write_text(script_path := Run(out).slurm / "job.sh", script)
+    job = slurm.sbatch(script_path, "--hold")  # until the status files are written, which the job writes too
+    try:
+        for index, path in enumerate(runs):
+            Run(path).update_status(
+                state="submitted", job=f"{job}_{index}" if len(runs) > 1 else job, error=None
+            )
+    finally:
+        slurm.run_command("scontrol", "release", job)
+    return job
+
+
+def fetch(config: Config) -> str:
+    """Download every weight, as compute nodes are often offline. Returns the data's fingerprint."""
+    import torch
+
+    from scoresteer.evaluation.features import load_features
+    from scoresteer.launch.data import open_data
+    from scoresteer.launch.tasks import build_model, task_of
+    from scoresteer.launch.trainer import check_keys
+    from scoresteer.networks.autoencoder import Autoencoder
+    from scoresteer.networks.text import TextEncoder
+    from scoresteer.settings.model import Signature
+
+    assert config.data is not None
+    check_keys(config.trainer)
+    data = open_data(config.data)
+    signature = Signature.of(data.info)
+    task_of(config).sweep(config, build_model(config, signature), config.evaluation)
+    for kind, name in [(Autoencoder, signature.autoencoder), (TextEncoder, signature.text_encoder)]:
+        if name:
+            kind(name)
+    if config.evaluation.every and config.evaluation.features != "classifier":
+        load_features(config.evaluation.features, config.evaluation.weights, data, torch.device("cpu"))
+    return data.info.fingerprint

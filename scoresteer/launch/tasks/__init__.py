@@ -1,0 +1,37 @@
+"""The one path from a config to objects. Each value of `task` is a module here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+import torch
+from torch import nn
+
+from scoresteer.launch.config import Config
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.model import Signature
+from scoresteer.steering.sweep import Sweep
+
+if TYPE_CHECKING:  # sampling starts faster without Lightning
+    from scoresteer.lightning_modules.objective import Objective
+
+
+class Task(Protocol):
+    def build(self, config: Config, signature: Signature) -> nn.Module:
+        """The untrained model. What requires a gradient is trained, averaged and saved; the rest is not."""
+
+    def objective(self, config: Config, model: Any, **options: Any) -> "Objective":
+        """The LightningModule that trains it. `options` go to `Objective`."""
+
+    def sweep(self, config: Config, model: Any, settings: Sampling) -> Sweep:
+        """How the trained model generates, and what the scale varies."""
+
+
+def task_of(config: Config) -> Task:
+    return cast(Task, importlib.import_module(f"{__name__}.{config.task.replace('-', '_')}"))
+
+
+def build_model(config: Config, signature: Signature) -> nn.Module:
+    """The same initial weights on every rank, leaving the caller's random generator as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(config.seed)
+        return task_of(config).build(config, signature)

@@ -1,0 +1,45 @@
+"""Running means that stay on the device until they are read."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from scoresteer import ranks
+
+BINS = 5  # of the noise fraction sigma / (alpha + sigma)
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}  # (2, BINS + 1) totals and counts; the last bin is "no noise level"
+
+    def add(self, values: dict[str, Tensor], fraction: Tensor | None = None) -> None:
+        """Count (B,) values, each in the bin of its sample's noise `fraction` if that is given."""
+        for name, value in values.items():
+            value = value.detach().float()
+            bins = torch.full_like(value, BINS) if fraction is None else (fraction * BINS).clamp(max=BINS - 1)
+            if name not in self.sums:
+                self.sums[name] = value.new_zeros(2, BINS + 1)
+            self.sums[name].index_add_(1, bins.long(), torch.stack([value, torch.ones_like(value)]))
+
+    def read(self, prefix: str) -> dict[str, float]:
+        """The means over all ranks since the last reading. Every rank must call it, and gets them."""
+        parts = ranks.gather({name: sums.cpu() for name, sums in self.sums.items()})
+        self.sums = {}
+        return ranks.first(lambda: _means(parts, prefix))
+
+
+def _means(parts: list[dict[str, Tensor]], prefix: str) -> dict[str, float]:
+    merged: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, BINS + 1, dtype=torch.float64))
+    for part in parts:
+        for name, sums in part.items():
+            merged[name] += sums
+    means = {}
+    for name, (totals, counts) in merged.items():
+        means[f"{prefix}/{name}"] = (totals.sum() / counts.sum()).item()
+        for k in counts[:BINS].nonzero()[:, 0].tolist():
+            means[f"{prefix}/{name}_by_noise/{k / BINS:.1f}-{(k + 1) / BINS:.1f}"] = (
+                totals[k] / counts[k]
+            ).item()
+    return means

@@ -1,0 +1,96 @@
+"""Muon (Jordan et al., 2024) for hidden matrices and fused AdamW for the rest, as one optimiser."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from scoresteer import ranks
+from scoresteer.networks.hardware import fast_dtype
+from scoresteer.settings.training import Optimizer
+
+NARROWEST = 32  # a matrix with a shorter side is an input or output layer, where Muon loses
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """About U V^T for each U S V^T in (N, rows, columns), by five quintic Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    x = x.to(fast_dtype(x.device) or x.dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.to(matrices.dtype)
+
+
+def hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
+    """The weights of hidden linear and convolution layers, and how many matrices each one fuses."""
+    return {
+        layer.weight: getattr(layer, "parts", 1)
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        and name.rpartition(".")[2] not in ("stem", "head")
+        and min(len(layer.weight), layer.weight.shape[1:].numel()) >= NARROWEST
+    }
+
+
+class Muon(torch.optim.Optimizer):
+    """W <- W - lr 0.2 sqrt(max(rows, columns)) orthogonalise(Nesterov momentum).
+
+    The factor gives the update AdamW's typical size (Liu et al., 2025). Matrices of one shape form a group
+    and are orthogonalised as a batch. The state exists from the start, so a checkpoint is copied into it.
+    """
+
+    def __init__(self, model: nn.Module, settings: Optimizer) -> None:
+        hidden = hidden_matrices(model) if settings.name == "muon" else {}
+        groups = defaultdict(list)
+        for p in filter(lambda p: p.requires_grad, model.parameters()):
+            matrix = (len(p) // hidden[p], p.shape[1:].numel()) if p in hidden else None
+            groups[matrix, settings.weight_decay if p.ndim > 1 else 0.0].append(p)
+        super().__init__(
+            [
+                {"params": ps, "matrix": matrix, "weight_decay": decay}
+                for (matrix, decay), ps in groups.items()
+            ],
+            {"lr": settings.lr, "betas": settings.betas},
+        )
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.state[p]["momentum"] = torch.zeros_like(p)
+                if not group["matrix"]:
+                    self.state[p].update(square=torch.zeros_like(p), step=torch.zeros((), device=p.device))
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            if params := [p for p in group["params"] if p.grad is not None]:
+                with torch.no_grad():
+                    (self._muon if group["matrix"] else self._adamw)(params, group)
+        return loss
+
+    def _muon(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        grads: list[Any] = [p.grad for p in params]
+        momenta, beta = [self.state[p]["momentum"] for p in params], group["betas"][0]
+        torch._foreach_lerp_(momenta, grads, 1 - beta)
+        directions = torch._foreach_lerp(grads, momenta, beta)
+        stacked = torch.cat([ranks.whole(d).reshape(-1, *group["matrix"]) for d in directions])
+        updates = orthogonalise(stacked).reshape(-1).split([p.numel() for p in params])
+        if group["weight_decay"]:
+            torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
+        shards = [
+            ranks.shard_like(p, update.view(p.shape)) for p, update in zip(params, updates, strict=True)
+        ]
+        torch._foreach_add_(params, shards, alpha=-0.2 * group["lr"] * max(group["matrix"]) ** 0.5)
+
+    def _adamw(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        grads: list[Any] = [p.grad for p in params]
+        momenta, squares, steps = (
+            [self.state[p][key] for p in params] for key in ("momentum", "square", "step")
+        )
+        (beta1, beta2), rates = group["betas"], {key: group[key] for key in ("lr", "weight_decay")}
+        fixed: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "eps": 1e-8}
+        adamw(params, grads, momenta, squares, [], steps, beta1=beta1, beta2=beta2, **rates, **fixed)

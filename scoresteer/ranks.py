@@ -1,0 +1,93 @@
+"""Talk between ranks. Each function also works in a lone process."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def _hosts() -> Any:
+    """A process group on the CPUs. Talking over it never waits for an accelerator's queue."""
+    return _gloo(dist.group.WORLD)
+
+
+@cache
+def _gloo(world: Any) -> Any:
+    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+def reduce(values: Tensor, largest: bool = False) -> Tensor:
+    """The sum over ranks, or the maximum, on the CPU."""
+    values = values.to("cpu", copy=True)
+    if count() > 1:
+        dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, _hosts())
+    return values
+
+
+def most(value: float) -> float:
+    """The largest of the ranks' values."""
+    return reduce(torch.tensor(value, dtype=torch.float64), largest=True).item()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on rank 0; elsewhere an empty list."""
+    if count() == 1:
+        return [value]
+    values: list[Any] = [None] * count() if rank() == 0 else []
+    dist.gather_object(value, values or None, dst=0, group=_hosts())
+    return values
+
+
+def first(function: Callable[[], T]) -> T:
+    """Run `function` on rank 0 alone. All get its result or raise its error, so none is left waiting."""
+    if count() == 1:
+        return function()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = function()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0, group=_hosts())
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def leading(function: Callable[[], T]) -> T:
+    """Run `function` on rank 0, and then on the others: one download, and one error message, serve all."""
+    results: list[T] = []
+    first(lambda: results.append(function()))
+    return results[0] if results else function()
+
+
+def share(n: int) -> Tensor:
+    """This rank's run of the indices 0..n-1. The runs are in rank order, and one may be empty."""
+    return torch.arange(n * rank() // count(), n * (rank() + 1) // count())
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that FSDP may have sharded. Every rank must call it."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def shard_like(like: Any, tensor: Tensor) -> Tensor:
+    """The part of a whole tensor that this rank holds of `like`."""
+    if not hasattr(like, "device_mesh"):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor  # slow to import, and only FSDP needs it
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

@@ -1,0 +1,142 @@
+"""Settings of the job around the model: the Trainer, checkpoints, W&B and SLURM."""
+
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from scoresteer.settings.section import Section
+
+
+def _seconds(duration: Any) -> Any:
+    if isinstance(duration, dict):
+        try:
+            return timedelta(**duration).total_seconds()
+        except TypeError as error:
+            raise ValueError("give numbers for days, hours, minutes or seconds.") from error
+    if not isinstance(duration, str) or ":" not in duration:
+        return duration
+    parts = duration.split(":")
+    if len(parts) not in (3, 4) or not all(part.isdigit() for part in parts):
+        raise ValueError(f"{duration!r} is not a duration. Give seconds, HH:MM:SS or DD:HH:MM:SS.")
+    return sum(int(part) * unit for part, unit in zip(reversed(parts), (1, 60, 3600, 86400), strict=False))
+
+
+Count = Annotated[PositiveInt | Literal["auto"], Field(union_mode="left_to_right")]
+Line = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
+SlurmTime = Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$", coerce_numbers_to_str=True)]
+
+# Arguments of Lightning's Trainer that would undo a guarantee, and what to use instead.
+MANAGED = {
+    "max_epochs": "trainer.max_steps: the data is an endless stream",
+    "min_epochs": "trainer.max_steps",
+    "check_val_every_n_epoch": "trainer.val_check_interval",
+    "limit_train_batches": "trainer.max_steps",
+    "overfit_batches": "a smaller data set",
+    "fast_dev_run": "trainer.max_steps=1",
+    "callbacks": "a Trainer of your own",
+    "plugins": "a Trainer of your own",
+    "logger": "the wandb section",
+    "enable_checkpointing": "the checkpoint section",
+    "default_root_dir": "--out",
+    "gradient_clip_algorithm": "optimizer.clip, which clips the norm",
+}
+
+
+class Trainer(Section):
+    """Other keys go to Lightning's Trainer as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    max_steps: PositiveInt | None = None
+    """Budget in optimiser steps."""
+    max_time: Annotated[PositiveFloat, BeforeValidator(_seconds)] | None = None
+    """Budget in seconds or as [DD:]HH:MM:SS, summed over restarts. Of two budgets, the nearer counts."""
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"] = "auto"
+    """`auto` takes CUDA where there is any."""
+    devices: Count = "auto"
+    """Ranks per node. `auto` follows srun or torchrun, and otherwise takes every GPU, or one CPU process."""
+    num_nodes: Count = "auto"
+    """Nodes. `auto` follows srun or torchrun."""
+    precision: Literal["auto", "bf16-mixed", "16-mixed", "32-true", "32", 32] = "auto"
+    """`auto` is bf16-mixed where the hardware has bfloat16, and otherwise 32-true."""
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    """`auto` is DDP. `fsdp` shards the weights, optimiser and average over the ranks, with FSDP2."""
+    accumulate_grad_batches: PositiveInt = 1
+    """Parts into which each rank's share of data.batch_size is split, to save memory."""
+    log_every_n_steps: PositiveInt = 50
+    """Steps between logged figures, which are means over those steps."""
+    val_check_interval: PositiveInt = 1000
+    """Optimiser steps between validations, if the data has a validation split."""
+    enable_progress_bar: bool = True
+    """Show progress: a bar in a terminal, and a line now and then in a log."""
+
+    @model_validator(mode="after")
+    def _unmanaged(self) -> Self:
+        if managed := sorted(MANAGED.keys() & (self.model_extra or {})):
+            raise ValueError(f"{managed[0]!r} cannot be set here. Use {MANAGED[managed[0]]}.")
+        return self
+
+
+class Checkpoint(Section):
+    every: NonNegativeInt = 2000
+    """Steps between checkpoints. One is also saved before each grid, at a stop signal and at the end."""
+    keep: PositiveInt = 3
+    """How many of the newest to keep. The best-scoring one is kept too."""
+    milestones: NonNegativeInt = 0
+    """Save and keep for good every checkpoint at a multiple of this many steps; 0 for none."""
+
+
+class Wandb(Section):
+    mode: Literal["auto", "offline", "disabled"] = "auto"
+    """`auto` is online if you are logged in, and otherwise offline."""
+    project: str = "scoresteer"
+    """The W&B project."""
+    entity: str | None = None
+    """The team or user; by default your own."""
+    name: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """The run's name; by default its folder's."""
+    tags: list[str] = Field(default_factory=list)
+    """The run's tags."""
+
+
+class Slurm(Section):
+    nodes: PositiveInt = 1
+    """Nodes to ask for."""
+    gpus: NonNegativeInt | None = None
+    """GPUs per node, with one rank on each. By default none are asked for."""
+    cpus: PositiveInt | None = None
+    """Cores per rank."""
+    partition: Line | None = None
+    """The partition."""
+    account: Annotated[Line, Field(coerce_numbers_to_str=True)] | None = None
+    """The account."""
+    time: SlurmTime = "04:00:00"
+    """Time limit of each allocation, as sbatch takes it. The job requeues itself until training is done."""
+    warning: Annotated[int, Field(ge=1, le=65535)] = 120
+    """Seconds before the limit at which the job saves and requeues. Allow for one step and one checkpoint."""
+    setup: list[str] = Field(default_factory=list)
+    """Shell lines to run first, such as `module load cuda`."""
+    directives: list[Annotated[Line, Field(pattern=r"^--?[a-zA-Z][^\n\r\x00]*$")]] = Field(
+        default_factory=list
+    )
+    """More sbatch options, such as `--qos=long`."""
+
+
+class Nightly(Section):
+    n: Annotated[int, Field(ge=2, le=10_000_000)] | None = None
+    """Samples per scale. By default evaluation.n."""
+    gpus: NonNegativeInt | None = None
+    """GPUs of the nightly job, on one node. By default one if training asks for any."""
+    time: SlurmTime = "04:00:00"
+    """Its time limit. A grid that is cut short goes on the next night."""
+    sigmas: PositiveFloat = 3.0
+    """A regression is a distance this many standard errors above the best earlier one."""

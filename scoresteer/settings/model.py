@@ -1,0 +1,78 @@
+"""Settings of the denoiser, and the description from which one is built."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from scoresteer.settings.section import Section
+
+
+class Transformer(Section):
+    width: PositiveInt = 384
+    """Channels of each token."""
+    depth: PositiveInt = 12
+    """Number of blocks."""
+    heads: PositiveInt = 6
+    """Attention heads; they must divide `width`."""
+    patch: PositiveInt = 2
+    """Side of the square of pixels that makes one token."""
+    expansion: Annotated[float, Field(ge=0.5, le=16)] = 8 / 3
+    """Hidden width of the gated MLP, as a multiple of `width`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout inside the MLP."""
+
+    @model_validator(mode="after")
+    def _heads_divide(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"heads={self.heads} must divide width={self.width}.")
+        return self
+
+
+class UNet(Section):
+    widths: Annotated[tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1)] = (
+        128,
+        256,
+        256,
+    )
+    """Channels at each level, in multiples of 8. Each level halves the resolution."""
+    blocks: PositiveInt = 2
+    """Residual blocks per level on the way down; the way up has one more."""
+    attention: tuple[NonNegativeInt, ...] = (1, 2)
+    """Levels with attention, counted from 0. The middle always has it."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout inside the residual blocks."""
+
+
+class Architecture(Section):
+    backbone: Literal["transformer", "unet"] = "transformer"
+    """Which of the two sections below describes the network."""
+    transformer: Transformer = Transformer()
+    unet: UNet = UNet()
+    schedule: Literal["flow", "vp", "edm"] = "flow"
+    """The forward process."""
+    prediction: Literal["velocity", "noise", "clean"] = "velocity"
+    """What the network outputs."""
+
+
+class Signature(Section):
+    """What a model takes and makes. It comes from the data."""
+
+    shape: tuple[PositiveInt, ...]
+    image_shape: tuple[PositiveInt, ...] = ()
+    classes: tuple[str, ...] = ()
+    conditions: tuple[str, ...] = ()
+    vector_dim: NonNegativeInt = 0
+    text_dim: NonNegativeInt = 0
+    text_length: NonNegativeInt = 0
+    autoencoder: str | None = None
+    text_encoder: str | None = None
+
+    @classmethod
+    def of(cls, info: Any) -> Self:
+        """The signature for a data module's `info`."""
+        return cls(**{name: getattr(info, name) for name in cls.model_fields})
+
+    def sizes(self) -> dict[str, int]:
+        """The class count, vector length and text width, for the conditions in use."""
+        sizes = {"label": len(self.classes), "vector": self.vector_dim, "text": self.text_dim}
+        return {name: size for name, size in sizes.items() if name in self.conditions}
