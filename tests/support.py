@@ -1,0 +1,94 @@
+"""A tiny job, and ways to run the command line on it."""
+
+import contextlib
+import io
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import torch
+import typer
+
+from scoresteer.launch.cli import app
+from scoresteer.networks import checkpoints
+from scoresteer.records.run import Run
+
+CLASSES = ["<b>red</b>", "green & co", "blue"]
+TINY = [
+    "data.batch_size=8",
+    "model.transformer={width: 32, depth: 2, heads: 2, patch: 4}",
+    "trainer.max_steps=12",
+    "trainer.precision=32-true",
+    "trainer.accelerator=cpu",
+    "trainer.log_every_n_steps=2",
+    "trainer.val_check_interval=4",
+    "evaluation={n: 13, steps: 2, scales: [1, 3], every: 6}",
+    "checkpoint.every=4",
+    "wandb.mode=disabled",
+]
+COMMAND = [sys.executable, "-m", "scoresteer"]
+
+
+def cli(*arguments):
+    """Run a command in this process, and return its output. Errors are raised."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            status = app([str(argument) for argument in arguments], standalone_mode=False)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if status:
+        raise typer.Exit(status)
+    return output.getvalue()
+
+
+def train_arguments(shards, out, *overrides):
+    return ["train", "demo", "--out", str(out), f"data.path={shards}", *TINY, *overrides]
+
+
+def train(shards, out, *overrides):
+    cli(*train_arguments(shards, out, *overrides))
+    return Run(out)
+
+
+def spawn(*arguments, status=0, launcher=COMMAND, **options):
+    """Run a command as a user would, in a process of its own."""
+    command = [*launcher, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def final_state(run):
+    checkpoint = checkpoints.newest_sound(run)[1]
+    return {part: checkpoint[part] for part in ("step", "weights", "ema", "optimizer")}
+
+
+def assert_identical(run, other):
+    torch.testing.assert_close(final_state(run), final_state(other), rtol=0, atol=0)
+
+
+def assert_equal_to_rounding(run, other):
+    torch.testing.assert_close(final_state(run), final_state(other), rtol=1e-3, atol=1e-4)
+
+
+def curve(run, key):
+    return {row["step"]: row[key] for row in run.history() if key in row}
+
+
+def wandb_records(folder):
+    """Every record in one of W&B's offline folders."""
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(folder)]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [json.loads(line) for line in lines]
