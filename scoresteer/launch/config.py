@@ -43,6 +43,14 @@ class Config(Section):
     slurm: job.Slurm = job.Slurm()
     nightly: job.Nightly = job.Nightly()
 
+    def check_batch(self, ranks: int) -> None:
+        parts = self.trainer.accumulate_grad_batches
+        if self.data and self.data.batch_size % (ranks * parts):
+            raise UserError(
+                f"data.batch_size={self.data.batch_size} does not divide among {ranks} rank(s) and {parts} "
+                f"accumulation step(s). Choose a multiple of {ranks * parts}."
+            )
+
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
@@ -75,9 +83,9 @@ def read_keys(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise UserError(f"{override!r} is not an override. Write key=value, such as optimizer.lr=1e-4.")
-        keys = {k: v for k, v in keys.items() if not k.startswith(f"{key}.")} | flatten(
-            {key: _value(key, text)}
-        )
+        changes = flatten({key: _value(key, text)})
+        replaced = tuple(f"{changed}." for changed in changes)
+        keys = {k: v for k, v in keys.items() if not k.startswith(replaced)} | changes
     return keys
 
 
