@@ -8,8 +8,8 @@ import torch
 
 from scoresteer.datamodules.bad import BadSample
 from scoresteer.datamodules.images import encode, fit
-from scoresteer.datamodules.labels import text_of
 from scoresteer.datamodules.manifest import PICTURES, Embeddings, Latents, Survey
+from scoresteer.datamodules.reader import parse
 from scoresteer.datamodules.sources.items import File, Item, load
 from scoresteer.datamodules.writer import Members
 from scoresteer.errors import UserError
@@ -71,11 +71,9 @@ class Converter:
             if not extension or pixels is not decoded.pixels:
                 extension, data = encode(pixels, decoded.lossy and not self.lossless)
             members[role] = (extension if role == "image" else f"{role}.{extension}", data)
-        caption = (
-            text_of(item.caption.read(), item.caption.name)
-            if isinstance(item.caption, File)
-            else item.caption
-        )
+        caption = item.caption
+        if isinstance(caption, File):
+            caption = parse("caption", caption.read(), None)
         if caption and caption.strip():
             members["caption"] = ("txt", caption.strip().replace("\r\n", "\n").encode(errors="replace"))
         if item.vector is not None:
@@ -125,7 +123,7 @@ class TextAdder:
     def __init__(self, name: str, length: int) -> None:
         self.encoder, self.longest = TextEncoder(name, length).to(_device()), 1
 
-    def add(self, chunk: Chunk, _survey: Survey) -> None:
+    def add(self, chunk: Chunk) -> None:
         captioned = [members for members in chunk.samples.values() if "caption" in members]
         embeddings = (
             self.encoder([members["caption"][1].decode() for members in captioned]).half().cpu().numpy()

@@ -65,12 +65,10 @@ def open_dataset(path: str, settings: Data) -> Catalog:
 def _find(location: str) -> dict[str, list[str]]:
     """The shards of each split. A pattern means every shard it names; a folder is split by file names."""
     with reading(location):
-        patterns = (
-            [location] if Path(location).exists() else list(islice(braceexpand(location), MAX_SHARDS + 1))
-        )
+        patterns = [location] if Path(location).exists() else [*islice(braceexpand(location), MAX_SHARDS + 1)]
         if len(patterns) > MAX_SHARDS:
             raise UserError(f"{location} names more than {MAX_SHARDS:,} shards, which is the limit.")
-        if len(patterns) > 1 or "*" in location or ".tar" in location.rpartition("/")[2]:
+        if len(patterns) > 1 or "*" in location or location.partition("?")[0].endswith(".tar"):
             splits = {"train": [name for pattern in patterns for name in _glob(pattern)]}
         elif not filesystem(location).exists(location):
             raise UserError(f"The data {location} does not exist. Check data.path, or run `scoresteer pack`.")
@@ -97,6 +95,9 @@ def _glob(pattern: str) -> list[str]:
 
 def _tars_under(location: str) -> list[str]:
     names = _listed(location, filesystem(location).find(location, maxdepth=2))
+    for folder in (name.rpartition("/")[0] for name in names if name.endswith(index_name("train"))):
+        if folder != location:  # Two datasets' class numbers must not be merged.
+            raise UserError(f"{location} is not a dataset, but holds one. Set data.path={folder}.")
     return [name for name in names if name.lower().endswith(".tar")]
 
 
@@ -147,7 +148,7 @@ def _index(
         with atomic(folder / index_name(split)) as file:
             np.save(file, index)
     return Manifest(
-        splits={split: Split(count=len(indexes[split]), shards=shards) for split, shards in splits.items()},  # type: ignore[misc]
+        splits={split: Split(count=len(indexes[split]), shards=shards) for split, shards in splits.items()},
         classes=classes,
         class_counts=class_counts(indexes["train"], len(classes)),
         json_keys={role: member_and_key(getattr(fields, role))[1] for role in ("caption", "vector")},
@@ -192,4 +193,4 @@ def _surveyed(catalog: Catalog, cache_gb: float) -> Manifest:
                     vector_dim = len(vector)
         if role in PICTURES and role not in survey.channels:
             raise UserError(f"No {role} of {catalog.location} can be decoded. Check data.fields.{role}.")
-    return Manifest(**dict(catalog.manifest) | survey.findings() | {"vector_dim": vector_dim})
+    return Manifest.model_validate(dict(catalog.manifest) | survey.findings() | {"vector_dim": vector_dim})

@@ -43,11 +43,11 @@ def _conditions(catalog: Catalog, settings: Data) -> tuple[str, ...]:
         "prompt_image": "prompt_image" in roles,
     }
     embedded = bool(settings.text_encoder or manifest.text)
-    if (asked := settings.conditions) is None:
-        if has["text"] and not embedded:
-            log.warning("The captions of %s are unused: set data.text_encoder to use them.", catalog.location)
-        asked = [name for name in ("label", "vector") if has[name]] + ["text"] * embedded  # type: ignore[misc,assignment]
-    for name in asked or ():
+    if settings.conditions is None and has["text"] and not embedded:
+        log.warning("The captions of %s are unused: set data.text_encoder to use them.", catalog.location)
+    usual = [name for name in ("label", "vector") if has[name]] + ["text"] * embedded
+    asked = usual if settings.conditions is None else settings.conditions
+    for name in asked:
         if not has[name]:
             field = "caption" if name == "text" else name
             raise UserError(
@@ -56,7 +56,7 @@ def _conditions(catalog: Catalog, settings: Data) -> tuple[str, ...]:
             )
         if name == "text" and not embedded:
             raise UserError("data.conditions has 'text': set data.text_encoder, such as google-t5/t5-small.")
-    return tuple(name for name in has if name in (asked or ()))
+    return tuple(name for name in has if name in asked)
 
 
 def summarise(catalog: Catalog, settings: Data, validation_count: int) -> DataInfo:

@@ -19,7 +19,7 @@ def text_of(data: bytes, name: object) -> str:
 
 def label_of(value: object) -> str | None:
     """One spelling for each label: 3, "03" and 3.0 are "3". Nothing, "" and -1 are no label."""
-    text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
+    text = "" if value is None else " ".join(unicodedata.normalize("NFC", str(value)).split())
     if number := re.fullmatch(r"(-?\d+)(\.0+)?", text):
         text = str(int(number[1]))
     return None if text in ("", "-1") else text
@@ -50,14 +50,16 @@ def sorted_classes(labels: Iterable[str]) -> list[str]:
 
 
 def class_indices(labels: Iterable[str], classes: Sequence[str], where: object) -> dict[str, int]:
-    """Each label's index in `classes`: by name, or else as a number from 0."""
-    indices = {label_of(name) or name: index for index, name in enumerate(classes)}
-    indices |= {name: index for index, name in enumerate(classes)}
-    for label in sorted(set(labels) - indices.keys()):
-        if not (label.isdecimal() and int(label) < len(classes)):
-            raise UserError(
-                f"{where} has the label {label!r}, which is neither one of the {len(classes)} class names "
-                f"nor an index below that. {suggest(label, classes)}"
-            )
-        indices[label] = int(label)
-    return indices
+    """Each label's index in `classes`. The labels are all names, or else all numbers from 0."""
+    labels = set(labels)
+    names = {label_of(name) or name: index for index, name in enumerate(classes)}
+    names |= {name: index for index, name in enumerate(classes)}
+    if labels <= names.keys():
+        return names
+    if all(label.isdecimal() and int(label) < len(classes) for label in labels):
+        return {label: int(label) for label in labels}
+    label = sorted_classes(labels - names.keys())[-1]
+    raise UserError(
+        f"{where} has the label {label!r}. Labels must all be among the {len(classes)} class names, or all "
+        f"be indices from 0 to {len(classes) - 1}. {suggest(label, classes)}"
+    )

@@ -2,13 +2,12 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
 MANIFEST = "manifest.json"
-UNFINISHED = "unfinished"  # The folder in which `pack` works.
+UNFINISHED = "scoresteer-unfinished"  # The folder in which `pack` works.
 FORMAT, VERSION = "scoresteer-shards", 1
 PICTURES = ("image", "control", "prompt_image")
 
@@ -40,7 +39,7 @@ class Embeddings(BaseModel):
 class Manifest(BaseModel):
     format: str = FORMAT
     version: int = VERSION
-    splits: dict[Literal["train", "validation"], Split]
+    splits: dict[str, Split]  # "train" and, if there is one, "validation".
     classes: list[str]
     class_counts: list[int]
     size: tuple[int, int] | None = None  # None if sizes are mixed.

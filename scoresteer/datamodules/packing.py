@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from scoresteer.datamodules.bad import Budget
 from scoresteer.datamodules.converting import CHUNK, Converter, LatentAdder, TextAdder
-from scoresteer.datamodules.labels import class_indices, read_classes, sorted_classes
+from scoresteer.datamodules.labels import CLASSES_FILE, class_indices, read_classes, sorted_classes
 from scoresteer.datamodules.manifest import MANIFEST, UNFINISHED, Manifest, Survey, class_counts, key_of
 from scoresteer.datamodules.progress import progress
 from scoresteer.datamodules.sources.items import File, Item
@@ -26,7 +27,7 @@ from scoresteer.files import write_text
 from scoresteer.settings.data import Packing
 
 
-def pack(source: str | Path, out: str | Path, **settings: object) -> Manifest:
+def pack(source: str | Path, out: str | Path, **settings: Any) -> Manifest:
     """Pack a folder, zip, tar, table, IDX or NumPy file into the new or empty folder `out`.
 
     `settings` are those of `scoresteer.settings.data.Packing`. The result is reproducible.
@@ -57,8 +58,10 @@ def pack(source: str | Path, out: str | Path, **settings: object) -> Manifest:
         for chunk in prefetch(converter, range(0, len(items), CHUNK), _workers(items, options)):
             budget.spend(chunk.bad)
             survey.merge(chunk.survey)
-            for adder in filter(None, (latents, text) if chunk.samples else ()):
-                adder.add(chunk, survey)
+            if latents and chunk.samples:
+                latents.add(chunk, survey)
+            if text:
+                text.add(chunk)
             for number, members in chunk.samples.items():
                 item = items[number]
                 writer = validation if item.split == "validation" or validation.count < held_out else train
@@ -68,16 +71,18 @@ def pack(source: str | Path, out: str | Path, **settings: object) -> Manifest:
             raise UserError(f"No readable image of {source} is left to train on.")
         classes = classes if labels else []
         manifest = Manifest(
-            splits={writer.split: writer.finish() for writer in (train, validation) if writer.count},  # type: ignore[misc]
+            splits={writer.split: writer.finish() for writer in (train, validation) if writer.count},
             classes=classes,
             class_counts=class_counts(train.index, len(classes)),
             vector_dim=next((len(item.vector) for item in items if item.vector is not None), 0),
-            latents=latents and latents.summary(),
-            text=text and text.summary(),
+            latents=latents.summary() if latents else None,
+            text=text.summary() if text else None,
             skipped={name.encode(errors="replace").decode(): why for name, why in budget.causes.items()},
             digest=key_of(train.digest.hexdigest(), classes),
             **survey.findings(),
         )
+        if classes:
+            write_text(folder / CLASSES_FILE, "\n".join(classes) + "\n")
         write_text(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
     return manifest
 
@@ -117,7 +122,7 @@ def _workers(items: Sequence[Item], options: Packing) -> int:
 
 def _leftovers(out: Path) -> list[Path]:
     """What an interrupted pack had already moved into place."""
-    ours = re.compile(r"(train|validation)(-\d{6}\.tar|\.index\.npy)")
+    ours = re.compile(r"(train|validation)(-\d{6}\.tar|\.index\.npy)|classes\.txt")
     interrupted = (out / UNFINISHED / MANIFEST).exists()
     return [path for path in out.iterdir() if interrupted and ours.fullmatch(path.name)]
 
@@ -126,7 +131,7 @@ def _check_empty(out: Path) -> None:
     if out.is_file():
         raise UserError(f"--out {out} is a file. Give a new or empty folder.")
     if out.is_dir():
-        ours = {*_leftovers(out), *([out / UNFINISHED] if (out / UNFINISHED / ".lock").exists() else [])}
+        ours = {*_leftovers(out), out / UNFINISHED}
         if others := [path.name for path in out.iterdir() if path not in ours and not is_litter(path.name)]:
             raise UserError(f"--out {out} already holds {min(others)}. Give a new or empty folder.")
 
@@ -138,6 +143,7 @@ def _staging(out: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock", timeout=0):
+            _check_empty(out)
             for path in (*_leftovers(out), *folder.glob("[!.]*")):
                 path.unlink()
             try:

@@ -48,7 +48,7 @@ class Reader:
 
     def __init__(self, catalog: Catalog, split: str, shapes: Shapes, cache_gb: float) -> None:
         self.catalog, self.split, self.shapes = catalog, split, shapes
-        self.storage = open_storage(catalog.manifest.splits[split].shards, cache_gb)  # type: ignore[index]
+        self.storage = open_storage(catalog.manifest.splits[split].shards, cache_gb)
         self.count = len(self.index)
 
     @cached_property

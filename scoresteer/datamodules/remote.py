@@ -1,10 +1,12 @@
 """Shards behind a URL, fetched by range into a bounded cache that a node's processes share."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -18,7 +20,7 @@ from scoresteer.files import atomic, cache_dir
 
 THREADS = 16
 RETRY_SECONDS = (0.2, 1, 4, 15, 40)
-_PACKAGES = {"http": "aiohttp", "https": "aiohttp", "s3": "s3fs"}
+log = logging.getLogger(__name__)
 
 
 def is_remote(location: str) -> bool:
@@ -27,10 +29,14 @@ def is_remote(location: str) -> bool:
 
 def filesystem(location: str) -> Any:
     protocol = location.partition("://")[0] if is_remote(location) else "file"
-    if protocol in _PACKAGES:
-        require(_PACKAGES[protocol], "remote")
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if protocol == "s3":
+        require("s3fs", "remote")
+    elif protocol in ("http", "https"):  # aiohttp's own limit is five minutes for a whole shard.
+        timeout = require("aiohttp", "remote").ClientTimeout(sock_connect=30, sock_read=120)
+        options["client_kwargs"] = {"timeout": timeout}
     try:
-        return fsspec.filesystem(protocol, **{"use_listings_cache": False} if protocol != "file" else {})
+        return fsspec.filesystem(protocol, **options)
     except (ValueError, ImportError) as error:
         raise UserError(f"Cannot open {location}: {error}.") from None
 
@@ -54,7 +60,7 @@ def describe(locations: Sequence[str]) -> list[Shard]:
     def one(location: str) -> Shard:
         with reading(location):
             if not is_remote(location):
-                status = os.stat(location)  # noqa: PTH116
+                status = Path(location).stat()
                 return Shard(name=location, bytes=status.st_size, stamp=str(status.st_mtime_ns))
             info = filesystem(location).info(location)
             stamp = [info.get(key) for key in ("ETag", "Last-Modified", "LastModified", "updated", "mtime")]
@@ -69,19 +75,20 @@ class RemoteStorage:
 
     def __init__(self, shards: Sequence[Shard], bound: int) -> None:
         self.shards, self.bound = shards, bound
-        self.page = min(max(bound // (4 * LANES), 2**12), 2**22)
+        self.page = min(max(bound // (4 * LANES), 2**16), 2**22)
         self.folder = cache_dir("pages")
         self._keys = [key_of(shard, self.page) for shard in shards]
 
     def read(self, spans: Sequence[tuple[int, int, int]]) -> list[bytes]:
-        """The bytes of each (shard, offset, size). Only what is not cached waits for a thread."""
-        members = [self._span(*span, fetch=False) for span in spans]
+        """The bytes of each (shard, offset, size). Each page that is not cached gets a thread."""
+        members = {span: self._span(span, fetch=False) for span in spans}
+        missing = {(s[0], s[1] // self.page): s for s, member in members.items() if member is None}.values()
         with ThreadPoolExecutor(THREADS) as pool:
-            late = pool.map(lambda span: self._span(*span), [s for s, m in zip(spans, members) if m is None])  # noqa: B905
-            return [(next(late) if member is None else member) or b"" for member in members]
+            members.update(zip(missing, pool.map(self._span, missing), strict=True))
+        return [members[span] or self._span(span) or b"" for span in spans]
 
-    def _span(self, shard: int, at: int, size: int, fetch: bool = True) -> bytes | None:
-        parts = []
+    def _span(self, span: tuple[int, int, int], fetch: bool = True) -> bytes | None:
+        (shard, at, size), parts = span, []
         while size:
             page, start = divmod(at, self.page)
             length = min(size, self.page - start)
@@ -95,11 +102,11 @@ class RemoteStorage:
             at, size = at + length, size - length
         return b"".join(parts)
 
+    def _path(self, shard: int, page: int) -> Path:
+        return self.folder / f"{self._keys[shard]}-{page}.page"
+
     def _cached(self, shard: int, page: int, start: int, length: int) -> bytes | None:
-        with (
-            suppress(FileNotFoundError),
-            (self.folder / f"{self._keys[shard]}-{page}.page").open("rb", 0) as file,
-        ):
+        with suppress(FileNotFoundError), self._path(shard, page).open("rb", 0) as file:
             return os.pread(file.fileno(), length, start)
         return None
 
@@ -124,18 +131,18 @@ class RemoteStorage:
     def _store(self, shard: int, first: int, data: bytes) -> None:
         with FileLock(self.folder / "used.lock"):
             ledger = self.folder / "used"
-            used = int(ledger.read_text()) if ledger.exists() else 0
-            if used + len(data) > self.bound:
-                used = self._evict(0.8 * self.bound - len(data))
-            with atomic(ledger) as file:
-                file.write(b"%d" % (used + len(data)))
-            for page, at in enumerate(range(0, len(data), self.page), first):
-                with atomic(self.folder / f"{self._keys[shard]}-{page}.page") as file:
-                    file.write(data[at : at + self.page])
+            ledger.touch()
+            used = int(ledger.read_text() or self.bound) + len(data)
+            if used > self.bound:
+                used = self._evict(0.8 * self.bound - len(data)) + len(data)
+            ledger.write_text(str(used))
+        for page, at in enumerate(range(0, len(data), self.page), first):
+            with atomic(self._path(shard, page)) as file:
+                file.write(data[at : at + self.page])
 
     def _evict(self, target: float) -> int:
         """Remove the oldest pages until `target` bytes are left, and return the bytes left."""
-        pages = sorted((s.st_mtime_ns, s.st_size, p) for p in self.folder.glob("*.page*") for s in [p.stat()])
+        pages = sorted((s.st_mtime_ns, s.st_size, p) for p in self.folder.glob("*.page") for s in [p.stat()])
         used = sum(size for _, size, _ in pages)
         for _, size, path in pages:
             if used <= target:
@@ -149,13 +156,14 @@ def _download(location: str, start: int, end: int) -> bytes:
     """A long run outlasts a short outage."""
     for seconds in RETRY_SECONDS:
         try:
-            return filesystem(location).cat_file(location, start, end)
+            return filesystem(location).cat_file(location, start=start, end=end)
         except (FileNotFoundError, PermissionError):
             break
-        except Exception:
+        except Exception as error:
+            log.warning("Cannot read %s (%r). Trying again in %g s.", location, error, seconds)
             time.sleep(seconds)
     with reading(location):
-        return filesystem(location).cat_file(location, start, end)
+        return filesystem(location).cat_file(location, start=start, end=end)
 
 
 def open_storage(shards: Sequence[Shard], cache_gb: float) -> LocalStorage | RemoteStorage:

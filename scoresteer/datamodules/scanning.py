@@ -12,7 +12,7 @@ from scoresteer.datamodules.images import EXTENSIONS
 from scoresteer.datamodules.labels import label_of
 from scoresteer.datamodules.manifest import PICTURES, index_type
 from scoresteer.datamodules.reader import json_value
-from scoresteer.datamodules.remote import filesystem, is_remote, reading
+from scoresteer.datamodules.remote import filesystem, reading
 from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.datamodules.storage import truncated
 from scoresteer.errors import UserError
@@ -35,17 +35,16 @@ class _Hashed:
     """A file that hashes what is read from it."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.hash, self.position = file, hashlib.sha256(), 0
+        self.file, self.hash = file, hashlib.sha256()
 
     def read(self, size: int) -> bytes:
         data = self.file.read(size)
         self.hash.update(data)
-        self.position += len(data)
         return data
 
 
 def member_and_key(field: str) -> tuple[str, str]:
-    """ "json:meta.label" is the member "json" and the key "meta.label"."""
+    """`json:meta.label` is the member `json` and the key `meta.label`."""
     member, _, key = field.partition(":")
     return member.lstrip(".").lower(), key
 
@@ -53,7 +52,7 @@ def member_and_key(field: str) -> tuple[str, str]:
 def scan(location: str, size: int, fields: Fields) -> Scan:
     options = {"block_size": 0} if location.startswith("http") else {}  # One request, with no ranges.
     with reading(location), filesystem(location).open(location, "rb", **options) as file:
-        hashed = _Hashed(file if is_remote(location) else file.f)
+        hashed = _Hashed(file)
         groups = _groups(hashed, location, size, member_and_key(fields.label)[0])
     rows, labels = [], dict[str, int]()
     for key, members in groups:
@@ -71,7 +70,7 @@ def _groups(file: _Hashed, location: str, size: int, label: str) -> list[tuple[s
     """Members by WebDataset's key: the path up to the first dot of the file's name."""
     groups, latest = [], dict[str, Members]()
     try:
-        with tarfile.open(fileobj=file, mode="r|") as tar:  # type: ignore[call-overload]
+        with tarfile.open(fileobj=file, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
             for member in tar:
                 if not member.isfile() or member.issparse() or is_litter(member.name):
                     continue

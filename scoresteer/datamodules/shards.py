@@ -42,7 +42,7 @@ class ShardDataModule(LightningDataModule):
 
     def __init__(self, path: str | Path, *, seed: int = 0, **settings: Any) -> None:
         super().__init__()
-        self.settings, self.seed = Data(path=path, **settings), seed
+        self.settings, self.seed = Data(path=str(path), **settings), seed
         self.catalog = held = open_dataset(self.settings.path, self.settings)
         split = "validation"
         if self.settings.validation:
@@ -131,8 +131,9 @@ class ShardDataModule(LightningDataModule):
         condition = {}
         for name in self.info.conditions:
             if name == "text" and "caption" in batch:
-                encoder = self._text_encoder.to(batch["index"].device)
-                condition[name] = pad(encoder(batch["caption"]), self.info.text_length)
+                device = batch["index"].device  # The encoder stays on an accelerator once it has met one.
+                encoder = self._text_encoder if device.type == "cpu" else self._text_encoder.to(device)
+                condition[name] = pad(encoder(batch["caption"]), self.info.text_length).to(device)
             elif name in ("control", "prompt_image"):
                 condition[name] = _unit(batch[name], batch.get("flipped") if name == "control" else None)
             else:

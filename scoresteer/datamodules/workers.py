@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from scoresteer.errors import UserError
 
@@ -21,13 +21,26 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Parcel(dict):
+    """Arrives as a plain dict. Its small tensors go through the pipe: shared memory costs more to set up."""
+
+    def __reduce__(self) -> tuple:
+        small = {k: v.numpy() for k, v in self.items() if isinstance(v, torch.Tensor) and v.nbytes < 2**19}
+        return _unpack, (small, {key: value for key, value in self.items() if key not in small})
+
+
+def _unpack(small: dict, rest: dict) -> dict:
+    return rest | {key: torch.from_numpy(array) for key, array in small.items()}
+
+
 class _Calls(Dataset):
     def __init__(self, function: Callable[[int], Any]) -> None:
         self.function = function
 
     def __getitem__(self, task: int) -> Any:
         try:
-            return self.function(task)
+            result = self.function(task)
+            return _Parcel(result) if isinstance(result, dict) and get_worker_info() else result
         except UserError as error:  # As a value: torch would add the worker's traceback to the message.
             return UserError(str(error))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from webdataset import TarWriter
 
-from scoresteer.datamodules.manifest import Shard, Split, index_name, index_type, key_of
+from scoresteer.datamodules.manifest import Shard, Split, index_name, index_type
 from scoresteer.files import atomic
 
 Members = dict[str, tuple[str, bytes]]  # By role: the extension and the bytes.
@@ -28,6 +28,7 @@ class SplitWriter:
         if self._tar is None:
             self._file = (self.folder / f"{self.split}-{len(self.shards):06d}.tar").open("wb", 2**20)
             self._tar, self._at = TarWriter(self._file, "", "", encoder=False, mtime=0), 0
+            self._content = hashlib.sha256()
         if label >= 0:
             members = members | {"label": ("cls", b"%d" % label)}
         spans = {}
@@ -35,6 +36,7 @@ class SplitWriter:
         for role, (_, data) in sorted(members.items(), key=lambda member: member[1][0]):
             spans[role] = (self._at + 512, len(data))
             self._at += 512 + -(-len(data) // 512) * 512
+            self._content.update(data)
             if role not in _DERIVED:
                 self.digest.update(data)
         self._tar.write({"__key__": key, **dict(members.values())})
@@ -47,12 +49,12 @@ class SplitWriter:
         """End the current shard."""
         if self._tar is None:
             return
-        self._tar, tar = None, self._tar
+        tar, self._tar = self._tar, None
         with self._file as file:
             tar.close()
             file.flush()
             os.fsync(file.fileno())
-            stamp = key_of(self.digest.hexdigest(), self.roles, file.tell())
+            stamp = self._content.hexdigest()
             self.shards.append(Shard(name=Path(file.name).name, bytes=file.tell(), stamp=stamp))
 
     def finish(self) -> Split:

@@ -48,7 +48,7 @@ class Fields(Section):
 
 
 class Data(Section):
-    path: Annotated[str, BeforeValidator(lambda path: path and str(path)), Field(min_length=1)]
+    path: Annotated[str, Field(min_length=1)]
     """A folder that `pack` wrote, a folder of WebDataset tars, a glob or brace pattern of them, or a URL."""
     batch_size: PositiveInt = 128
     """Samples per optimiser step, over all ranks and accumulation steps."""

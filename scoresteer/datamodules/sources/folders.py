@@ -3,13 +3,16 @@
 import posixpath
 import unicodedata
 from functools import partial
+from pathlib import Path
 
 from scoresteer.datamodules.images import EXTENSIONS
-from scoresteer.datamodules.labels import CLASSES_FILE, label_of, parse_classes
+from scoresteer.datamodules.labels import CLASSES_FILE, parse_classes
 from scoresteer.datamodules.sources.items import SPLITS, File, Item, Source
 from scoresteer.datamodules.sources.tables import TABLES, table_items
-from scoresteer.datamodules.sources.trees import Tree
+from scoresteer.datamodules.sources.trees import Tree, beside
 from scoresteer.errors import UserError
+
+Paths = dict[str, list[str]]  # The parts of each name that still matter.
 
 
 def tree_source(tree: Tree, where: object, columns: dict[str, str]) -> Source:
@@ -22,10 +25,11 @@ def tree_source(tree: Tree, where: object, columns: dict[str, str]) -> Source:
 
 
 def _member(tree: Tree, table: str, name: str) -> File:
+    """The file that a table names. One in an archive can name nothing outside it."""
+    if tree[table].member is None:
+        return beside(Path(tree[table].name), name)
     path = unicodedata.normalize("NFC", posixpath.normpath(posixpath.join(posixpath.dirname(table), name)))
-    return tree.get(path) or File(
-        f"{name}, listed in {tree[table].name}", "/missing/" + path.strip("./"), (0, 0)
-    )
+    return tree.get(path) or File(f"{name}, listed in {tree[table].name}", None)
 
 
 def _listed(tree: Tree, tables: list[str], columns: dict[str, str]) -> list[Item]:
@@ -44,34 +48,42 @@ def _listed(tree: Tree, tables: list[str], columns: dict[str, str]) -> list[Item
 
 def _by_folder(tree: Tree, where: object) -> list[Item]:
     """The first folder is the class, after any wrapping folder and any train/validation/test folder."""
-    images = [name for name in tree if name.rpartition(".")[2].lower() in EXTENSIONS]
-    if not images:
+    paths = _unwrapped({name: name.split("/") for name in tree if is_image(name)})
+    if not paths:
         found = f", only files such as {next(iter(tree))}" if tree else ""
         raise UserError(f"{where} has no images{found}. To pack a table or an array, give that file itself.")
-    paths = _unwrapped({name: name.split("/") for name in images})
-    splits: dict[str, dict[str, list[str]]] = {"train": paths}
-    if all(len(path) > 1 and path[0].lower() in SPLITS for path in paths.values()):
-        splits = {}
-        for name, path in paths.items():
-            splits.setdefault(SPLITS[path[0].lower()], {})[name] = path[1:]
     captions = {name[:-4]: file for name, file in tree.items() if name.lower().endswith(".txt")}
-    labels = {name[:-4]: file for name, file in tree.items() if name.lower().endswith(".cls")}
     items = []
-    for split, paths in splits.items():
-        loose = [name for name, path in paths.items() if len(path) == 1]
-        if 0 < len(loose) < len(paths):
-            raise UserError(
-                f"{tree[loose[0]].name} lies beside the class folders. Move it into one, or away."
-            )
-        for name, path in paths.items():
-            stem = name.rpartition(".")[0]
-            label = label_of(labels[stem].read().decode(errors="replace")) if stem in labels else None
-            caption = captions.get(stem) or captions.get(name)
-            label = label or (None if loose else path[0])
-            items.append(Item(tree[name].name, tree[name], label, caption, split=split))
+    for split, members in _by_split(paths, where).items():
+        loose = [name for name, path in members.items() if len(path) == 1]
+        if 0 < len(loose) < len(members):
+            raise UserError(f"{tree[loose[0]].name} lies beside the class folders. Move it into one or away.")
+        for name, path in members.items():
+            caption = captions.get(name.rpartition(".")[0]) or captions.get(name)
+            items.append(Item(tree[name].name, tree[name], None if loose else path[0], caption, split=split))
     return items
 
 
-def _unwrapped(paths: dict[str, list[str]]) -> dict[str, list[str]]:
+def is_image(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in EXTENSIONS
+
+
+def _by_split(paths: Paths, where: object) -> dict[str, Paths]:
+    """A lone folder called "train" is a class, like "truck"."""
+    tops = {path[0] for path in paths.values()}
+    named = {top for top in tops if top.lower() in SPLITS}
+    if len(named) < 2:
+        return {"train": paths}
+    if tops - named:
+        raise UserError(
+            f"{where} has {min(tops - named)} beside its split folders. Give the training folder."
+        )
+    splits: dict[str, Paths] = {}
+    for name, path in paths.items():
+        splits.setdefault(SPLITS[path[0].lower()], {})[name] = path[1:]
+    return splits
+
+
+def _unwrapped(paths: Paths) -> Paths:
     depth = len(posixpath.commonprefix([path[:-1] for path in paths.values()]))
     return {name: path[depth:] for name, path in paths.items()}

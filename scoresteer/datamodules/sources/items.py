@@ -28,10 +28,12 @@ class File(NamedTuple):
     """A file on disk, a member of a zip, or a span (offset, size) of a tar. Nothing is ever extracted."""
 
     name: str  # For messages.
-    path: str
+    path: str | None  # None if a table names what its archive lacks.
     member: str | tuple[int, int] | None = None
 
     def read(self) -> bytes:
+        if self.path is None:
+            raise BadSample("it is not in the archive")
         try:
             status = Path(self.path).stat()
             if isinstance(self.member, str):

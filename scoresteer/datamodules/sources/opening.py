@@ -2,7 +2,6 @@
 
 import logging
 import tarfile
-import unicodedata
 import zipfile
 from collections.abc import Iterator
 from functools import partial
@@ -17,10 +16,11 @@ from scoresteer.datamodules.bad import BadSample, Budget
 from scoresteer.datamodules.images import fit
 from scoresteer.datamodules.labels import CLASSES_FILE, read_classes
 from scoresteer.datamodules.sources.arrays import idx_source, numpy_source
-from scoresteer.datamodules.sources.folders import tree_source
+from scoresteer.datamodules.sources.folders import is_image, tree_source
 from scoresteer.datamodules.sources.items import File, Item, Source, load
+from scoresteer.datamodules.sources.shards import shard_source
 from scoresteer.datamodules.sources.tables import TABLES, table_items
-from scoresteer.datamodules.sources.trees import folder_tree, tar_tree, zip_tree
+from scoresteer.datamodules.sources.trees import beside, folder_tree, tar_tree, zip_tree
 from scoresteer.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,12 @@ def open_source(path: str | Path, columns: dict[str, str] | None = None) -> Sour
 def _open(path: Path, columns: dict[str, str]) -> Source:
     suffix = path.suffix.lower()
     if path.is_dir():
-        return tree_source(folder_tree(path), path, columns)
+        tree = folder_tree(path)
+        if any(name.endswith(".tar") for name in tree) and not any(map(is_image, tree)):
+            return shard_source(path, columns)
+        return tree_source(tree, path, columns)
     if suffix in TABLES:
-        source = Source(table_items(File(str(path), str(path)), partial(_beside, path), columns))
+        source = Source(table_items(File(str(path), str(path)), partial(beside, path), columns))
     elif suffix in (".npz", ".npy"):
         source = numpy_source(path, columns)
     elif ("idx" in path.name.lower() and "ubyte" in path.name.lower()) or suffix == ".idx":
@@ -57,7 +60,10 @@ def _open(path: Path, columns: dict[str, str]) -> Source:
         return tree_source(zip_tree(path), path, columns)
     elif ".tar" in path.name.lower() or tarfile.is_tarfile(path):
         keep: list[Any] = []
-        source = tree_source(tar_tree(path, keep), path, columns)
+        tree = tar_tree(path, keep)
+        if not keep and any(name.endswith(".cls") for name in tree):
+            return shard_source(path, columns)
+        source = tree_source(tree, path, columns)
         return Source(source.items, source.classes, keep)
     else:
         raise UserError(
@@ -66,15 +72,6 @@ def _open(path: Path, columns: dict[str, str]) -> Source:
     if (names := path.with_name(CLASSES_FILE)).is_file():
         source.classes = read_classes(names)
     return source
-
-
-def _beside(table: Path, name: str) -> File:
-    """The file that a table names. macOS writes accents in file names as separate marks."""
-    path = table.parent / name
-    if not name.isascii() and not path.exists():
-        forms = (table.parent / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-        path = next((form for form in forms if form.exists()), path)
-    return File(str(path), str(path))
 
 
 def image_batches(

@@ -57,7 +57,7 @@ def table_items(
         log.warning(
             "Unused columns of %s: %s. To use one: --column PART=HEADER.", table.name, ", ".join(unused)
         )
-    items, dims = [], set()
+    items, dims = [], set[int]()
     for line, row in rows:
         try:
             items.append(
@@ -93,11 +93,12 @@ def _item(cells: dict[str, Any], find: Callable[[str], File], split: str) -> Ite
 
 def _vector(cell: Any) -> np.ndarray:
     """A JSON list, or numbers between spaces. Without brackets a comma might be a decimal one."""
+    numbers = cell
     try:
         if isinstance(cell, str):
             listed = cell.strip().startswith("[") and "," in cell
-            cell = cell.strip().strip("[]").split("," if listed else None)
-        vector = np.atleast_1d(np.array(cell, np.float32))
+            numbers = cell.strip().strip("[]").split("," if listed else None)
+        vector = np.atleast_1d(np.array(numbers, np.float32))
         if vector.ndim == 1 and len(vector) and np.isfinite(vector).all():
             return vector
     except (ValueError, TypeError):

@@ -3,6 +3,7 @@
 import os
 import tarfile
 import tempfile
+import unicodedata
 import zipfile
 import zlib
 from pathlib import Path
@@ -39,6 +40,15 @@ def folder_tree(root: Path) -> Tree:
             else:
                 tree[prefix + entry.name] = File(entry.path, entry.path)
     return tree
+
+
+def beside(table: Path, name: str) -> File:
+    """The file on disk that a table names. macOS writes the accents of file names as separate marks."""
+    path = table.parent / name
+    if not name.isascii() and not path.exists():
+        forms = (table.parent / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
+        path = next((form for form in forms if form.exists()), path)
+    return File(str(path), str(path))
 
 
 def _inside(name: str) -> str:
