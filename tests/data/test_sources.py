@@ -1,6 +1,7 @@
 import gzip
 import json
 import struct
+import tarfile
 import unicodedata
 import zipfile
 
@@ -59,6 +60,14 @@ def test_a_truncated_archive_is_refused(tmp_path, container):
     source.write_bytes(source.read_bytes()[: 2048 if container == "tar" else -200])
     with pytest.raises(UserError, match=source.name):
         pack(source, tmp_path / "out")
+
+
+def test_a_huge_member_of_a_compressed_tar_is_refused_from_its_header(tmp_path):
+    member = tarfile.TarInfo("huge.png")
+    member.size = 2**40
+    (tmp_path / "a.tgz").write_bytes(gzip.compress(member.tobuf() + bytes(9999)))
+    with pytest.raises(UserError, match=r"huge\.png in .* passes the limit"):
+        open_source(tmp_path / "a.tgz")
 
 
 def test_split_folders_are_not_classes(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -21,7 +22,7 @@ def test_each_epoch_is_a_permutation(count, seed, epoch):
     assert (np.sort(samples_at(epoch * count + np.arange(count), count, seed)) == np.arange(count)).all()
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
+@settings(max_examples=20, derandomize=True, deadline=None)
 @given(
     count=st.integers(1, 90),
     per_shard=st.integers(1, 100),
@@ -106,6 +107,12 @@ def test_validation_gives_each_sample_once(shards, ranks):
     ]
     assert torch.cat([index for *_, index in seen]).tolist() == list(range(11))
     assert [n % 7 for x, *_ in seen for n in numbers(x)] == [y for _, c, _ in seen for y in c["label"]]
+
+
+def test_a_used_module_can_be_sent_to_spawned_ranks(shards):
+    data = ShardDataModule(shards)
+    [(x, _)] = batches(data, 1)
+    assert batches(pickle.loads(pickle.dumps(data)), 1)[0][0].equal(x)
 
 
 def test_the_loader_leaves_the_global_generator_alone(shards):

@@ -41,7 +41,7 @@ def table_items(
         raise UserError(f"Unknown part {role!r} in --column. {suggest(role, COLUMNS)}")
     names = COLUMNS | {role: (_plain(header),) for role, header in columns.items()}
     text = text_of(table.read(), table.name)
-    is_json = text.lstrip().startswith("{")
+    is_json = table.name.lower().endswith(TABLES[2:]) or text.lstrip().startswith("{")
     rows = list(_json_rows(text, table.name) if is_json else _csv_rows(text, table.name, names["image"]))
     headers = {header for _, row in rows for header in row}
     chosen = {

@@ -1,6 +1,9 @@
 """The files of a folder, a zip or a tar, by relative name."""
 
+import io
+import lzma
 import os
+import shutil
 import tarfile
 import tempfile
 import unicodedata
@@ -15,7 +18,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 
 Tree = dict[str, File]
-MAX_INFLATION = 1000  # A tar of blank bitmaps inflates a few hundred times; a bomb, by more.
+MAX_INFLATION = 200  # Even sparse masks as bitmaps stay below it.
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin")
 
 
@@ -75,33 +78,37 @@ def _unflagged(name: str) -> str:
 
 
 def tar_tree(path: Path, keep: list[Any]) -> Tree:
-    """A compressed tar has no random access, so it is inflated into one temporary file, held by `keep`."""
+    """A compressed tar has no random access, so its members go into one temporary file, held by `keep`."""
+    tree: Tree = {}
     try:
         with tarfile.open(path) as tar:
-            plain = str(path) if hasattr(tar.fileobj, "raw") else _inflate(tar.fileobj, path, keep)
-        tree: Tree = {}
-        with tarfile.open(plain, "r:") as tar:
+            if compressed := not isinstance(tar.fileobj, io.BufferedReader):
+                # Not in /tmp, which is often memory on a cluster.
+                keep.append(spool := tempfile.NamedTemporaryFile(dir=cache_dir("spool")))  # noqa: SIM115
             for member in tar:
                 name = _inside(member.name)
                 if member.islnk() and _inside(member.linkname) in tree:
                     tree[name] = tree[_inside(member.linkname)]
                 elif member.isfile() and not member.issparse() and not is_litter(name):
-                    tree[name] = File(f"{name} in {path}", plain, (member.offset_data, member.size))
-            tar.fileobj.seek(tar.offset)
-            if tar.fileobj.read(512) != bytes(512):
-                raise EOFError("it has no end-of-archive block")
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+                    place, at = (
+                        _spooled(tar, member, spool, path) if compressed else (path, member.offset_data)
+                    )
+                    tree[name] = File(f"{name} in {path}", str(place), (at, member.size))
+            if tar.fileobj.read(512) != bytes(512):  # tarfile stops quietly at a cut between members.
+                raise EOFError("it does not end in empty blocks")
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"The archive {path} is truncated or damaged ({error}). Copy it again.") from None
     return tree
 
 
-def _inflate(stream: Any, path: Path, keep: list[Any]) -> str:
-    spool = tempfile.NamedTemporaryFile(dir=cache_dir("spool"))  # noqa: SIM115  Not /tmp, which may be memory.
-    keep.append(spool)
-    limit = max(MAX_MEMBER_BYTES, MAX_INFLATION * path.stat().st_size)
-    stream.seek(0)
-    while block := stream.read(2**22):
-        if spool.write(block) and spool.tell() > limit:
-            raise UserError(f"{path} inflates past {limit:,} bytes. If that is right, decompress it first.")
+def _spooled(tar: Any, member: tarfile.TarInfo, spool: Any, path: Path) -> tuple[str, int]:
+    """Copy the member to the end of `spool`. Its header tells of a bomb before anything is inflated."""
+    at, most = spool.tell(), max(MAX_MEMBER_BYTES, MAX_INFLATION * path.stat().st_size)
+    if member.size > MAX_MEMBER_BYTES or at + member.size > most:
+        raise UserError(
+            f"{member.name} in {path} passes the limit of {MAX_MEMBER_BYTES:,} bytes for a member, or of "
+            f"{most:,} for this archive. If the archive is sound, decompress it first."
+        )
+    shutil.copyfileobj(tar.extractfile(member), spool)
     spool.flush()
-    return spool.name
+    return spool.name, at
