@@ -18,6 +18,7 @@ from scoresteer.records.run import Run
 CLASSES = ["<b>red</b>", "green & co", "blue"]
 TINY = [
     "data.batch_size=8",
+    "optimizer={lr: 5e-3, decay: 0.5}",
     "model.transformer={width: 32, depth: 2, heads: 2, patch: 4}",
     "trainer.max_steps=12",
     "trainer.precision=32-true",

@@ -7,13 +7,13 @@ from scoresteer.diffusion.conditions import Condition, fields
 
 
 class TimeEmbedding(nn.Module):
-    """An MLP on sines and cosines of the noise fraction u (B,), with frequencies from 1 to 1,000."""
+    """An MLP on sines and cosines of the noise fraction u (B,), with frequencies from 1 to 100."""
 
     frequencies: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.logspace(0, 3, 32), persistent=False)
+        self.register_buffer("frequencies", torch.logspace(0, 2, 32), persistent=False)
         self.mlp = nn.Sequential(nn.Linear(64, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, u: Tensor) -> Tensor:

@@ -13,12 +13,13 @@ from scoresteer.settings import model as settings
 
 
 class TransformerBlock(nn.Module):
-    """Attention and a SwiGLU MLP, each scaled by a gate that starts at zero (adaLN-Zero)."""
+    """Attention and a SwiGLU MLP, between adaptive layer norms and gates."""
 
     def __init__(self, size: settings.Transformer, text: bool) -> None:
         super().__init__()
         width, hidden = size.width, 8 * math.ceil(size.expansion * size.width / 8)
         self.modulation = zeroed(Fused(width, width, 6))
+        self.modulation.bias.data.view(6, width)[2::3] = 1  # open gates learn sooner than adaLN-Zero's
         self.attention = SelfAttention(width, size.heads)
         self.cross = CrossAttention(width, width, size.heads) if text else None
         self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
@@ -70,6 +71,6 @@ class Transformer(nn.Module):
 def _sinusoids(rows: int, columns: int, width: int) -> Tensor:
     """(rows * columns, width) starting positions, with waves from two tokens long to twice the image."""
     longest = max(rows, columns, 2)
-    frequencies = math.pi * longest ** -torch.linspace(0, 1, math.ceil(width / 4))
+    frequencies = math.pi * torch.logspace(0, -1, math.ceil(width / 4), base=longest)
     angles = torch.cartesian_prod(torch.arange(rows), torch.arange(columns))[..., None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], 1).flatten(1)[:, :width].contiguous()

@@ -5,15 +5,16 @@ data:
 model:
   transformer: {width: 96, depth: 3, heads: 3, patch: 4, expansion: 2}
 optimizer:
-  lr: 5e-3
+  lr: 1.5e-2
+  decay: 0.9
 trainer:
-  max_steps: 1500
+  max_steps: 1600
   log_every_n_steps: 25
   val_check_interval: 250
 evaluation:
   features: classifier
-  scales: [1, 1.5, 2, 3]
-  n: 500
+  scales: [1, 1.25, 1.5, 2, 3]
+  n: 1000
   steps: 10
 checkpoint:
   every: 250
