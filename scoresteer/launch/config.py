@@ -9,7 +9,8 @@ from typing import Any, Literal
 from ruamel.yaml import YAML, YAMLError
 
 from scoresteer.errors import UserError, suggest
-from scoresteer.settings import job, training
+from scoresteer.records.run import Run
+from scoresteer.settings import job, steering, training
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation, Seed
 from scoresteer.settings.model import Architecture
@@ -23,15 +24,25 @@ MOST_KEYS = 10_000  # YAML's aliases let a small file stand for far more
 # Keys that name a file or folder. Those that could also be a hub id count as one only if it exists.
 PATHS = ("data.path", "data.validation")
 PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.weights")
+# The keys that a task needs. It refuses those that only other tasks read.
+NEEDS = {"classifier": ("base",), "predictor": ("base",), "learned-h": ("base", "reward")}
+# What a base's data lends to a job that names no data of its own.
+INHERITED = ("path", "validation", "size", "channels", "flip", "autoencoder", "fields")
 
 
 class Config(Section):
-    task: Literal["dsm"] = "dsm"
-    """What to train. `dsm` is a denoiser, by conditional denoising score matching."""
+    task: Literal["dsm", "classifier", "predictor", "learned-h"] = "dsm"
+    """What to train: a denoiser by denoising score matching, or a network that guides `base`."""
+    base: str | None = None
+    """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
+    reward: str | None = None
+    """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
     seed: Seed = 0
     """Seed of the initial weights, the order of the data and the training noise."""
     data: Data | None = None
     model: Architecture = Architecture()
+    predictor: steering.Predictor = steering.Predictor()
+    h: steering.H = steering.H()
     loss: training.Loss = training.Loss()
     optimizer: training.Optimizer = training.Optimizer()
     ema: training.Average = training.Average()
@@ -65,10 +76,12 @@ class Config(Section):
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested sections as dotted keys."""
     flat: dict[str, Any] = {}
+    if prefix.count(".") > 8:
+        raise UserError(f"The config nests too deeply, at {prefix[:-1]}.")
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-        if len(flat) > MOST_KEYS or prefix.count(".") > 8:
-            raise UserError(f"The config has over {MOST_KEYS:,} keys, or nests too deeply, at {prefix}{key}.")
+        if len(flat) > MOST_KEYS:
+            raise UserError(f"The config has over {MOST_KEYS:,} keys, at {prefix}{key}.")
     return flat
 
 
@@ -124,7 +137,7 @@ def _value(key: str, text: str) -> Any:
 def build_config(keys: Mapping[str, Any]) -> Config:
     """The checked config of a training job. Paths become absolute, so that it works from any folder."""
     nested: dict[str, Any] = {"data": {}}
-    for key, value in keys.items():
+    for key, value in _completed(keys).items():
         *sections, name = key.split(".")
         place = nested
         for depth, section in enumerate(sections):
@@ -139,7 +152,27 @@ def build_config(keys: Mapping[str, Any]) -> Config:
     return config
 
 
+def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys, checked against the task, with the base's data where they name none."""
+    task = str(keys.get("task", "dsm"))
+    for key in ("base", "reward"):
+        if key in NEEDS.get(task, ()) and not keys.get(key):
+            raise UserError(f"The task {task!r} needs the key {key!r}: add {key}=VALUE.")
+        if keys.get(key) and key not in NEEDS.get(task, ()):
+            raise UserError(
+                f"The task {task!r} has no use for {key!r}. Remove the key, or choose another preset."
+            )
+    if keys.get("data.path") or not keys.get("base"):
+        return dict(keys)
+    if not (run := Run(str(keys["base"]))).identity.exists():
+        raise UserError(f"base={keys['base']} is not a run, so it lends no data. Check it, or set data.path.")
+    data = run.describe()["config"]["data"]
+    return flatten({"data": {name: data[name] for name in INHERITED}}) | dict(keys)
+
+
 def _anchored(key: str, value: Any) -> Any:
+    if key == "reward" and isinstance(value, str):
+        return steering.anchored_reward(value)
     if not isinstance(value, str) or not value or "://" in value or value.startswith((BUNDLED, "pipe:")):
         return value
     path = Path(value).expanduser()

@@ -11,10 +11,12 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report import write_report
 from scoresteer.launch.data import open_data
 from scoresteer.launch.loading import Opened, open_on_every_rank
+from scoresteer.launch.steering import sweep_of
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation
+from scoresteer.settings.steering import Steering
 
 
 def evaluate_model(
@@ -24,6 +26,7 @@ def evaluate_model(
     data: str | None,
     out: Path | None,
     device: torch.device,
+    how: Steering | None = None,
 ) -> tuple[Result, Run]:
     """Score the model with its config's evaluation settings and these `changes`. Every rank must call it."""
     opened = open_on_every_rank(name, step, device)
@@ -31,7 +34,7 @@ def evaluate_model(
     if run is None:
         raise UserError(f"{name} is not a run, so give --out, a folder for the results.")
     settings = evaluation_settings(opened, changes)
-    sweep = opened.sweep(settings)
+    sweep = sweep_of(opened, how, settings, device)
     grid = Grid(open_data(_real_data(opened, sweep.model, data)), settings, device)
     result = grid(sweep, run.evaluations, opened.step)
     ranks.first(lambda: write_report(run))
@@ -48,7 +51,10 @@ def evaluation_settings(opened: Opened, changes: dict[str, Any]) -> Evaluation:
 def _real_data(opened: Opened, model: Any, path: str | None) -> Data:
     """The run's own data, or the shards at `path` read in the model's shape."""
     if opened.config and opened.config.data:
-        return opened.config.data.model_copy(update={"path": path, "validation": None} if path else {})
+        changes: dict[str, Any] = {"path": path, "validation": None} if path else {}
+        if "vector" in model.conditions:  # a guide may aim at vectors that its base never saw
+            changes["conditions"] = list(model.conditions)
+        return opened.config.data.model_copy(update=changes)
     if path is None:
         raise UserError(
             "This model does not know its data, so give --data, shards of real images to compare with."

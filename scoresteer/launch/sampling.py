@@ -18,7 +18,10 @@ from scoresteer.evaluation.progress import carry_on, in_step
 from scoresteer.evaluation.sheets import save_sheet, to_image
 from scoresteer.files import write_json
 from scoresteer.launch.loading import open_on_every_rank
+from scoresteer.launch.steering import sweep_of
 from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.steering import Steering
+from scoresteer.steering.population import pooled
 from scoresteer.steering.sweep import Sweep
 
 OPTIONS = {"label": "--label", "text": "--prompt", "vector": "--vector"}
@@ -33,6 +36,7 @@ def write_samples(
     scale: float | None,
     changes: dict[str, Any],
     device: torch.device,
+    how: Steering | None = None,
 ) -> dict[str, Any]:
     """Sample i takes the (i mod k)-th of the k values `asked` of each condition. Every rank must call it."""
     if ranks.first(lambda: any((out / "images").glob("*"))):
@@ -42,10 +46,10 @@ def write_samples(
         opened.config.evaluation.model_dump(include={"steps", "sampler", "interval"}) if opened.config else {}
     )
     settings = Sampling(**own | changes)
-    sweep = opened.sweep(settings)
+    sweep = sweep_of(opened, how, settings, device)
     if scale is None:
         best = opened.best_scale(sweep)
-        scale = 1.0 if best is None else best
+        scale = sweep.usual if best is None else best
     elif sweep.only not in (None, scale):
         raise UserError(
             f"--scale {scale:g} needs a conditional model that was trained with condition dropout."
@@ -66,6 +70,8 @@ def write_samples(
     summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
     summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
     summary["conditions"] = {key: asked[key] or sweep.classes for key in choices}
+    if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
+        summary["figures"] = pooled(results)
     if parts := [part for rank in ranks.gather(shown) for part in rank]:
         _save_sheet(out / "sheet.png", torch.cat(parts), max(map(len, choices.values()), default=1))
         write_json(out / "samples.json", summary)

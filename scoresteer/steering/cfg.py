@@ -10,8 +10,18 @@ from scoresteer.diffusion.denoiser import Denoiser, Guided
 from scoresteer.errors import UserError
 
 
+def strength(scale: float, interval: tuple[float, float] | None) -> tuple[float, float, float]:
+    """The checked scale, and the lowest and highest noise level at which it applies."""
+    low, high = interval or (0.0, math.inf)
+    if not (math.isfinite(scale) and scale >= 0):
+        raise UserError(f"scale={scale}: it should be at least 0 (0 is unconditional, 1 conditional).")
+    if not 0 <= low < high:
+        raise UserError(f"interval={interval}: give two noise levels, with 0 <= low < high.")
+    return float(scale), low, high
+
+
 class CFG(Guided):
-    """D = D_null + scale (D_y - D_null): scale 0 is unconditional, 1 conditional, and the paper's w is scale - 1.
+    """D = D_null + scale (D_y - D_null). Scale 0 is unconditional, 1 conditional; the paper's w is scale - 1.
 
     The scale is 1 wherever the noise level sigma / alpha lies outside `interval`. Both branches share one
     batch, and one alone runs where the other has no effect. Other scales than 0 and 1 sample no exact tilt.
@@ -19,11 +29,7 @@ class CFG(Guided):
 
     def __init__(self, base: Denoiser, scale: float, interval: tuple[float, float] | None = None) -> None:
         super().__init__(base)
-        self.scale, (self.low, self.high) = float(scale), interval or (0, math.inf)
-        if not (math.isfinite(scale) and scale >= 0):
-            raise UserError(f"scale={scale}: it should be at least 0 (0 is unconditional, 1 conditional).")
-        if not 0 <= self.low < self.high:
-            raise UserError(f"interval={interval}: give two noise levels, with 0 <= low < high.")
+        self.scale, self.low, self.high = strength(scale, interval)
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         level = self.schedule.level(t)

@@ -12,6 +12,7 @@ from scoresteer.diffusion.sampling import sample
 from scoresteer.records.result import CFG_CONVENTION
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.cfg import CFG
+from scoresteer.steering.population import Result
 
 Generate = Callable[[float, Tensor, Condition], Tensor]  # (strength, sample indices, condition) -> samples
 
@@ -25,9 +26,11 @@ class Sweep:
     method: dict[str, Any]  # the name, and every option or other network that changes the samples
     convention: str  # what the strength means
     only: float | None = None  # the one strength worth trying, if it has no effect
+    usual: float = 1.0  # the strength to use until a grid has found the best
+    results: Sequence[Result] = ()  # what `generate` has learned so far, for methods that estimate Z
 
 
-def guided_by(guide: Callable[[float], Denoiser], settings: Sampling) -> Generate:
+def guided_by(guide: Callable[[float], Denoiser], settings: Sampling, solver: Any = None) -> Generate:
     """Plain sampling from the denoiser that `guide` makes for each strength."""
     return lambda strength, index, condition: sample(
         guide(strength),
@@ -35,7 +38,7 @@ def guided_by(guide: Callable[[float], Denoiser], settings: Sampling) -> Generat
         condition,
         settings.steps,
         settings.seed,
-        settings.sampler,
+        solver or settings.sampler,
         settings.batch_size,
     )
 

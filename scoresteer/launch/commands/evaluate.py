@@ -7,22 +7,25 @@ import typer
 
 from scoresteer.launch import cluster
 from scoresteer.launch.commands import options as shared
-from scoresteer.launch.commands.options import option
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import Trainer
 
 
 def evaluate(
     model: shared.ModelName,
-    scales: Annotated[str | None, option(Evaluation, "scales")] = None,
-    n: Annotated[int | None, option(Evaluation, "n")] = None,
+    scales: Annotated[str | None, shared.option(Evaluation, "scales")] = None,
+    n: Annotated[int | None, shared.option(Evaluation, "n")] = None,
+    method: shared.Method = None,
+    reward: shared.Reward = None,
+    guide: shared.Guide = None,
+    option: shared.MethodOptions = None,
     steps: shared.Steps = None,
     sampler: shared.Sampler = None,
     interval: shared.Interval = None,
     seed: shared.Seed = None,
-    features: Annotated[str | None, option(Evaluation, "features")] = None,
-    weights: Annotated[str | None, option(Evaluation, "weights")] = None,
-    reference_size: Annotated[int | None, option(Evaluation, "reference_size")] = None,
+    features: Annotated[str | None, shared.option(Evaluation, "features")] = None,
+    weights: Annotated[str | None, shared.option(Evaluation, "weights")] = None,
+    reference_size: Annotated[int | None, shared.option(Evaluation, "reference_size")] = None,
     data: Annotated[str | None, typer.Option(help="Shards of real images; by default the run's.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="Folder for results and report; by default the run.")
@@ -34,9 +37,10 @@ def evaluate(
 ) -> None:
     """Score a model at each guidance scale. Options not given are those of the run's config."""
     changes = shared.given(Evaluation, locals())
+    how = shared.steering(locals(), changes)
     with cluster.joined(Trainer(devices=devices)) as layout:
         from scoresteer.launch.evaluating import evaluate_model
 
-        result, run = evaluate_model(model, step, changes, data, out, layout.device)
+        result, run = evaluate_model(model, step, changes, data, out, layout.device, how)
     if cluster.rank() == 0:
         shared.show_result(result, run.report, json)

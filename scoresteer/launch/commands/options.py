@@ -6,9 +6,11 @@ from typing import Annotated, Any
 import rich
 import typer
 
+from scoresteer.errors import UserError
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.section import Section
+from scoresteer.settings.steering import METHODS, Steering
 
 
 def option(section: type[Section], key: str) -> Any:
@@ -35,6 +37,35 @@ Sampler = Annotated[str | None, option(Sampling, "sampler")]
 Interval = Annotated[str | None, option(Sampling, "interval")]
 Seed = Annotated[int | None, option(Sampling, "seed")]
 BatchSize = Annotated[int | None, option(Sampling, "batch_size")]
+Method = Annotated[
+    str | None, typer.Option(help=f"Steer by one of: {', '.join(METHODS)}. The scale is its strength.")
+]
+Reward = Annotated[str | None, option(Steering, "reward")]
+Guide = Annotated[str | None, option(Steering, "guide")]
+MethodOptions = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the method, such as particles=32.")
+]
+
+
+def steering(arguments: dict[str, Any], changes: dict[str, Any]) -> Steering | None:
+    """The method that the arguments ask for. `changes` gains the sampling settings that it implies."""
+    values = {key: arguments[key] for key in ("method", "reward", "guide") if arguments[key] is not None}
+    values |= dict(text.partition("=")[::2] for text in arguments["option"] or ())
+    if values in ({}, {"method": "cfg"}):
+        return None
+    if "method" not in values:
+        raise UserError(f"--reward, --guide and --option need a --method. Choose from: {', '.join(METHODS)}.")
+    how = Steering(**values)
+    method = METHODS[how.method]
+    sampler = "ddim" if how.repeats > 1 else method.sampler
+    if sampler and changes.setdefault("sampler", sampler) != sampler:
+        raise UserError(f"This method always samples by {sampler}, so leave out --sampler.")
+    # A run's own interval is that of its CFG.
+    if changes.setdefault("interval", None) and "interval" not in method.options:
+        raise UserError(f"--method {how.method} has no interval, so leave out --interval.")
+    if "scales" in arguments:
+        changes.setdefault("scales", method.scales)
+    return how
 
 
 def given(section: type[Section], arguments: dict[str, Any]) -> dict[str, Any]:

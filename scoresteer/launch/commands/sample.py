@@ -25,6 +25,10 @@ def sample(
     scale: Annotated[
         float | None, typer.Option(help="Guidance scale. By default the best found, or 1.")
     ] = None,
+    method: shared.Method = None,
+    reward: shared.Reward = None,
+    guide: shared.Guide = None,
+    option: shared.MethodOptions = None,
     steps: shared.Steps = None,
     sampler: shared.Sampler = None,
     interval: shared.Interval = None,
@@ -36,13 +40,15 @@ def sample(
 ) -> None:
     """Draw images from a model."""
     changes = shared.given(Sampling, locals())
+    how = shared.steering(locals(), changes)
     if scale is not None and not 0 <= scale < float("inf"):
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
     with cluster.joined(Trainer(devices=devices)) as layout:
         from scoresteer.launch.sampling import write_samples
 
         asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
-        summary = write_samples(model, step, out, asked, scale, changes, layout.device)
+        summary = write_samples(model, step, out, asked, scale, changes, layout.device, how)
     if cluster.rank() == 0:
         done = f"Wrote {summary['n']:,} images at scale {summary['scale']:g}; see {out / 'sheet.png'}."
+        done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())
         print(jsonlib.dumps(summary, indent=2) if json else done)

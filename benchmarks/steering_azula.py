@@ -1,0 +1,87 @@
+"""SMC beside azula's twisted sampler, on the same exact mixtures and the same processor time.
+
+    python -m benchmarks.steering_azula
+
+Each side gets as many particles as fit the budget. azula also gets its best schedule, steps and twist for
+each problem, chosen on other seeds; ours runs at its defaults. The error is the root mean square, over seeds,
+of the largest error in a mode's weight.
+"""
+
+import itertools
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from azula.denoise import Denoiser, DiracPosterior
+from azula.guidance.tds import TDSSampler
+from azula.noise import RectifiedSchedule, VPSchedule
+
+import scoresteer as ss
+from benchmarks.steering_problems import problems
+from scoresteer.steering.exact import HalfSpace, Tilt
+
+BUDGET = 0.1  # seconds
+Draw = Callable[[int, int], torch.Tensor]  # (particles, seed) -> samples
+
+
+class Exact(Denoiser):
+    """Our mixture's denoiser, so that both sides pay the same for a call."""
+
+    def __init__(self, mixture, schedule):
+        super().__init__()
+        self.mixture, self.schedule = mixture, schedule
+
+    def forward(self, x, t):
+        alpha, sigma = self.schedule(t)
+        return DiracPosterior(self.mixture(x / (alpha + sigma), sigma / (alpha + sigma)))
+
+
+def theirs(tilt: Tilt, schedule, steps: int, tempered: bool, n: int, seed: int) -> torch.Tensor:
+    def twist(x, level):
+        if isinstance(tilt, HalfSpace):
+            return torch.special.log_ndtr(-tilt.half_space(x) / (level if tempered else level.tanh()))
+        return tilt.quadratic(x) / (1 + tempered * level**2)
+
+    torch.manual_seed(seed)
+    sampler = TDSSampler(Exact(tilt.mixture, schedule), twist, steps=steps, silent=True)
+    return sampler(sampler.init((n, *tilt.mixture.shape)))
+
+
+def ours(tilt: Tilt, proposal: str, n: int, seed: int) -> torch.Tensor:
+    return ss.steering.smc(tilt.mixture, tilt.reward, n=n, seed=seed, proposal=proposal).samples
+
+
+def measure(tilt: Tilt, draw: Draw, seeds: range) -> tuple[float, int, float]:
+    """The error, the particles that fit the budget, and the mean seconds that they took."""
+
+    def timed(n: int, seed: int) -> tuple[torch.Tensor, float]:
+        start = time.process_time()
+        return draw(n, seed), time.process_time() - start
+
+    n = 2048
+    for _ in range(3):
+        n = max(16, round(n * BUDGET / timed(n, 0)[1]))
+    samples, seconds = zip(*(timed(n, seed) for seed in seeds), strict=True)
+    error = torch.tensor([tilt.error(x) for x in samples]).square().mean().sqrt().item()
+    return error, n, sum(seconds) / len(seconds)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print("| problem | azula | our base proposal | our guided proposal | azula / base | azula / guided |")
+    print("|---" * 6 + "|")
+    for dimensions in (2, 16):
+        for name, tilt in problems(dimensions).items():
+            choices = itertools.product((VPSchedule(), RectifiedSchedule()), (12, 24, 64), (False, True))
+            peers = [partial(theirs, tilt, *choice) for choice in choices]
+            peer = min(peers, key=lambda draw: measure(tilt, draw, range(100, 104))[0])
+            draws = (peer, partial(ours, tilt, "base"), partial(ours, tilt, "guided"))
+            results = [measure(tilt, draw, range(20)) for draw in draws]
+            cells = [f"{error:.4f} ({n} in {seconds:.2f} s)" for error, n, seconds in results]
+            ratios = [f"{results[0][0] / error:.1f}" for error, *_ in results[1:]]
+            print(f"| {name}, {dimensions}-D |", " | ".join(cells + ratios), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

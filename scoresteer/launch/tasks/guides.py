@@ -1,0 +1,41 @@
+"""What the tasks that train a guide share. The base gives the schedule and samples, and is never saved."""
+
+from collections.abc import Sequence
+
+import torch
+
+from scoresteer.diffusion.denoiser import Denoiser
+from scoresteer.errors import UserError
+from scoresteer.launch.config import Config
+from scoresteer.launch.loading import open_on_every_rank
+from scoresteer.launch.steering import open_denoiser, steered_sweep
+from scoresteer.networks.predictor import Encoder, Predictor
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.model import Signature
+from scoresteer.settings.steering import Steering
+from scoresteer.steering.guide import check_classes
+from scoresteer.steering.sweep import Sweep
+
+
+def base_of(config: Config) -> Denoiser:
+    return open_denoiser(str(config.base), torch.device("cpu"), "base")
+
+
+def check_data(base: Denoiser, signature: Signature, *shapes: Sequence[int]) -> None:
+    """Refuse data of another shape than these or the base's, or of other classes."""
+    if signature.shape not in (base.shape, *shapes):
+        raise UserError(
+            f"The data has shape {signature.shape}, and the base {base.shape}. Set data.size, data.channels "
+            "and data.autoencoder to those that the base was trained with."
+        )
+    check_classes(base, signature.classes, "The data")
+
+
+def encoder(config: Config, shape: Sequence[int], outputs: int) -> Encoder:
+    return Encoder(shape, outputs, **config.predictor.model_dump())
+
+
+def guiding(method: str, config: Config, guide: Predictor, settings: Sampling) -> Sweep:
+    """The base's newest weights, steered by the guide."""
+    base = open_on_every_rank(str(config.base), None, guide.bias.device).model
+    return steered_sweep(base, guide, Steering.model_validate({"method": method, "guide": "own"}), settings)

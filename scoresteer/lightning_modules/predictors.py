@@ -1,0 +1,74 @@
+"""The noisy classifier (Dhariwal and Nichol, 2021) and the clean predictor (Bansal et al., 2023)."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.diffusion.losses import training_times
+from scoresteer.diffusion.randomness import Randomness
+from scoresteer.errors import UserError
+from scoresteer.lightning_modules.objective import Losses, Objective
+from scoresteer.networks.predictor import Predictor
+from scoresteer.settings.section import Given
+from scoresteer.settings.training import Times
+from scoresteer.steering.likelihood import log_probability
+
+
+def classification(logits: Tensor, label: Tensor) -> dict[str, Tensor]:
+    """Cross-entropy, accuracy and calibration: the Brier score, and confidence less accuracy."""
+    loss, probability = -log_probability(logits, label), logits.detach().float().softmax(1)
+    confidence, guess = probability.max(1)
+    accuracy = (guess == label).float()
+    brier = probability.square().sum(1) - 2 * (-loss.detach()).exp() + 1
+    return {"loss": loss, "accuracy": accuracy, "overconfidence": confidence - accuracy, "brier": brier}
+
+
+def _target(condition: Condition, name: str) -> Tensor:
+    if name not in fields(condition):
+        raise UserError(f"This guide learns to predict a {name}, and the batches have none.")
+    return fields(condition)[name]
+
+
+class NoisyObjective(Objective):
+    """An objective on x_t, under the model's schedule. `times` takes the keys of `loss.times`."""
+
+    def __init__(self, model: Predictor, times: Given[Times] = None, **options: Any) -> None:
+        if model.schedule is None:
+            raise UserError("This objective trains on noisy samples: give the model its base's schedule.")
+        super().__init__(model, **options)
+        self.schedule, self.times = model.schedule, Times.given(times)
+
+    def on_noisy(self, model: Predictor, x: Tensor, randomness: Randomness) -> tuple[Tensor, Tensor]:
+        """The model's outputs for x at random times, and their noise fractions."""
+        t = training_times(self.schedule, randomness.fork("time").uniform(), self.times)
+        noisy = self.schedule.diffuse(x, randomness.fork("noise").normal(x.shape[1:]), t)
+        return model(noisy, t), self.schedule.fraction(t)
+
+
+class NoisyClassifier(NoisyObjective):
+    """min E[-log c(y | x_t, t)]. Accuracy and calibration are logged by noise level."""
+
+    def losses(self, model: Predictor, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
+        logits, fraction = self.on_noisy(model, x, randomness)
+        return classification(logits, _target(condition, "label")), fraction
+
+
+class CleanPredictor(Objective):
+    """Cross-entropy on the label if the model has classes, and else squared error on the vector.
+
+    `decode` turns batches of latents into the pixels that guidance will show the predictor.
+    """
+
+    def __init__(
+        self, model: Predictor, decode: Callable[[Tensor], Tensor] | None = None, **options: Any
+    ) -> None:
+        super().__init__(model, **options)
+        self.decode = decode
+
+    def losses(self, model: Predictor, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
+        output = model(self.decode(x) if self.decode else x)
+        if model.classes:
+            return classification(output, _target(condition, "label")), None
+        return {"loss": (output - _target(condition, "vector").view_as(output)).square().mean(1)}, None

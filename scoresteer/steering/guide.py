@@ -1,0 +1,102 @@
+"""What steers a model, and how it shares the condition with that model."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.diffusion.denoiser import Denoiser, Guided, check_labels, class_indices
+from scoresteer.errors import UserError
+
+
+class Guide(nn.Module):
+    """A function of samples that may aim at a target of each sample's own.
+
+    A parameter named `label` or `vector` receives that field of the condition, and makes it the guide's
+    `field`. One named `condition` receives the whole. `classes` names the labels.
+    """
+
+    def __init__(self, function: Callable[..., Any], classes: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.function, self.classes = function, list(classes)
+        self.name = getattr(function, "__name__", type(function).__name__)
+        names = _parameters(function)
+        self.keyword = next((name for name in ("label", "vector", "condition") if name in names), None)
+        self.field = None if self.keyword == "condition" else self.keyword
+
+    def call(self, condition: Condition, *arguments: Tensor) -> Any:
+        if self.keyword is None:
+            return self.function(*arguments)
+        value = condition if self.keyword == "condition" else fields(condition)[self.keyword]
+        return self.function(*arguments, **{self.keyword: value})
+
+    def check(self, condition: Condition) -> None:
+        """Refuse a condition without the guide's target."""
+        if self.field and self.field not in fields(condition):
+            raise UserError(f"{self.name} steers toward a {self.field}, and none was given. Give one.")
+        if self.field == "label" and self.classes:
+            check_labels(fields(condition)["label"], len(self.classes))
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    target = function.forward if isinstance(function, nn.Module) else function
+    return list(inspect.signature(target).parameters)
+
+
+class Steered(Guided):
+    """A base beside its guide. By itself it changes no estimate.
+
+    The guide's field is kept from the base, which runs unconditionally. A base that is itself guided gets the
+    field too: `CFG(model, 1)` is the conditional model, for a guide to sharpen.
+    """
+
+    def __init__(self, base: Denoiser, guide: Guide) -> None:
+        super().__init__(base)
+        self.guide = guide.to(base.device)
+        self.shared = isinstance(base, Guided) and guide.field in base.conditions
+        if guide.field and guide.field not in base.conditions:
+            self.conditions = (*base.conditions, guide.field)
+        if guide.field == "label" and guide.classes:
+            if self.shared:
+                check_classes(base, guide.classes, guide.name)
+            self.classes = guide.classes
+
+    def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
+        return self.base(x, t, self.for_base(condition))
+
+    def for_base(self, condition: Condition) -> Condition:
+        if self.shared or self.guide.field is None:
+            return condition
+        return {name: value for name, value in fields(condition).items() if name != self.guide.field} or None
+
+    def read(self, words: Sequence[str]) -> Condition:
+        return class_indices(words, self.classes) if self.guide.field == "label" else self.base.read(words)
+
+    def check(self, condition: Condition) -> None:
+        self.guide.check(condition)
+        self.base.check(self.for_base(condition))
+
+
+def check_classes(base: Denoiser, classes: Sequence[str], name: str) -> None:
+    if base.classes and classes and list(classes) != base.classes:
+        raise UserError(
+            f"{name} has another class set than the model: {_some(classes)} against {_some(base.classes)}. "
+            "Train it on the model's own data."
+        )
+
+
+def check_partner(base: Denoiser, partner: object, name: str) -> None:
+    """Refuse a network that reads x_t, if it states another schedule or shape than the base's."""
+    for attribute in ("schedule", "shape"):
+        ours = getattr(base, attribute)
+        if (theirs := getattr(partner, attribute, ours)) != ours:
+            raise UserError(
+                f"{name} has another {attribute} than the model: {theirs or 'none, for clean samples'} "
+                f"against {ours}. Train it with base= set to this model."
+            )
+
+
+def _some(classes: Sequence[str]) -> str:
+    return f"{len(classes)} ({', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''})"

@@ -1,0 +1,100 @@
+"""Rewards and events, with what they return checked."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scoresteer.diffusion.conditions import Condition
+from scoresteer.errors import UserError
+from scoresteer.networks.predictor import Predictor
+from scoresteer.steering.guide import Guide
+
+RewardLike = Callable[..., Any]
+
+
+class Reward(Guide):
+    """r(x): one number for each of a batch of clean samples, as a tensor, an array or a list.
+
+    -inf forbids a sample. `bound` is the most that r can be, where that is known.
+    """
+
+    def __init__(self, function: RewardLike, classes: Sequence[str] = (), bound: float | None = None) -> None:
+        super().__init__(function, classes)
+        self.bound = bound
+
+    def forward(self, x: Tensor, condition: Condition = None) -> Tensor:
+        return self.measure(x, condition)
+
+    def measure(self, x: Tensor, condition: Condition = None) -> Tensor:
+        """The function's (B,) values. Checking them is the one place where steering waits for the device."""
+        value = torch.as_tensor(self.call(condition, x), device=x.device)
+        if value.shape not in ((len(x),), (len(x), 1)):
+            raise UserError(
+                f"The reward {self.name} returned shape {tuple(value.shape)} for {len(x)} samples. "
+                "Return one number per sample."
+            )
+        value = self.numbers(value.reshape(-1)).to(x.dtype)
+        if not (value < math.inf).all():
+            cause = "Its input is finite" if x.isfinite().all() else "Its input diverged: steer less strongly"
+            raise UserError(
+                f"The reward {self.name} returned {'NaN' if value.isnan().any() else 'infinity'}. It must be "
+                f"defined on blurred estimates outside the data's range too. {cause}."
+            )
+        return value
+
+    def numbers(self, value: Tensor) -> Tensor:
+        return value
+
+    def table(self, x: Tensor, labels: Tensor) -> Tensor:
+        """(B, K) rewards of every sample for each of K labels."""
+        return torch.stack([self(x, label.expand(len(x))) for label in labels], 1)
+
+
+class Event(Reward):
+    """The event c(x) <= 0, as the reward that is 0 inside it and -inf outside. Its Z is its probability.
+
+    c may return booleans, true inside. A distance is better: it tells SMC which particles are close.
+    """
+
+    def __init__(self, constraint: RewardLike, classes: Sequence[str] = ()) -> None:
+        super().__init__(constraint, classes, bound=0.0)
+
+    def forward(self, x: Tensor, condition: Condition = None) -> Tensor:
+        return (self.measure(x, condition) <= 0).to(x.dtype).log()
+
+    def numbers(self, value: Tensor) -> Tensor:
+        return 0.5 - value.float() if value.dtype == torch.bool else value
+
+
+def as_reward(reward: RewardLike) -> Reward:
+    """Any function or module as a Reward. It may state its own `classes` and `bound` as attributes."""
+    if isinstance(reward, Reward):
+        return reward
+    if not callable(reward):
+        raise UserError(f"A reward is a function of a batch, not {reward!r}. `load_reward` reads names.")
+    if isinstance(reward, Predictor):
+        raise UserError("A network is not yet a reward. Wrap a predictor of clean samples in `Likelihood`.")
+    return Reward(reward, getattr(reward, "classes", ()), getattr(reward, "bound", None))
+
+
+def as_event(reward: Reward) -> Event:
+    """The event that the reward's function is at most 0."""
+    if isinstance(reward, Event):
+        return reward
+    event = Event(reward.function, reward.classes)
+    event.name, event.source = reward.name, reward  # its networks then move between devices with the event
+    return event
+
+
+class Aimed(nn.Module):
+    """A reward that takes a label, with one label for every sample."""
+
+    def __init__(self, reward: Reward, label: int) -> None:
+        super().__init__()
+        self.reward, self.label, self.bound, self.__name__ = reward, label, reward.bound, reward.name
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.reward(x, torch.full((len(x),), self.label, device=x.device))

@@ -1,0 +1,49 @@
+"""Rewards by name. Those built in take images (B, C, H, W) in [-1, 1], of one or three channels."""
+
+import inspect
+import runpy
+from collections.abc import Callable
+from pathlib import Path
+
+from scoresteer.errors import UserError, suggest
+from scoresteer.steering.reward import Reward, as_reward
+from scoresteer.steering.rewards.pixels import inpaint, jpeg
+from scoresteer.steering.rewards.vision import classifier, similarity
+
+BUILT_IN: dict[str, Callable[..., Reward]] = {
+    "classifier": classifier,
+    "similarity": similarity,
+    "inpaint": inpaint,
+    "jpeg": jpeg,
+}
+
+
+def load_reward(name: str) -> Reward:
+    """The reward `file.py:function`, or a built-in `name` or `name:argument,argument`."""
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):
+        return _from_file(Path(file).expanduser(), function)
+    kind, _, rest = name.partition(":")
+    if kind not in BUILT_IN:
+        raise UserError(f"Unknown reward {name!r}. {suggest(kind, BUILT_IN)} Or give file.py:function.")
+    arguments = [rest] if Path(rest).is_file() else rest.split(",") if rest else []
+    signature = inspect.signature(BUILT_IN[kind])
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        usage = ",".join(signature.parameters).upper()
+        raise UserError(
+            f"The reward {name!r} should be written {kind}{':' if usage else ''}{usage}."
+        ) from None
+    reward = BUILT_IN[kind](*arguments)
+    reward.name = name
+    return reward
+
+
+def _from_file(path: Path, function: str) -> Reward:
+    if not path.is_file():
+        raise UserError(f"The reward file {path} does not exist. Check its path.")
+    defined = {name: value for name, value in runpy.run_path(str(path)).items() if callable(value)}
+    if function not in defined:
+        raise UserError(f"{path} defines no function {function!r}. {suggest(function, defined)}")
+    return as_reward(defined[function])

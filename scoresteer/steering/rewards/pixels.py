@@ -1,0 +1,76 @@
+"""Rewards computed from pixels alone."""
+
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torchvision.io import decode_image, encode_jpeg
+from torchvision.transforms.v2 import functional as images
+
+from scoresteer.errors import UserError
+from scoresteer.steering.reward import Reward
+
+
+def read_image(path: str) -> Tensor:
+    """(4, H, W) in [0, 1]: red, green, blue and opacity."""
+    try:
+        image = decode_image(str(Path(path).expanduser()), apply_exif_orientation=True)
+        colours = decode_image(str(Path(path).expanduser()), "RGB", apply_exif_orientation=True)
+    except RuntimeError as error:
+        raise UserError(f"Cannot read the image {path}: {error}. Give a PNG, JPEG or WebP file.") from error
+    image, colours = (images.to_dtype(part, scale=True) for part in (image, colours))
+    return torch.cat([colours, image[-1:] if len(image) in (2, 4) else torch.ones_like(image[:1])])
+
+
+def check_images(x: Tensor) -> None:
+    if x.ndim != 4 or x.shape[1] not in (1, 3):
+        raise UserError(
+            f"This reward takes images of 1 or 3 channels, not samples of shape {tuple(x.shape[1:])}."
+        )
+
+
+def _fit(image: Tensor, shape: torch.Size) -> Tensor:
+    """The middle of an RGB image, at the channels and size of `shape`."""
+    zoom = max(shape[1] / image.shape[1], shape[2] / image.shape[2])
+    image = images.resize(image, [round(zoom * side) for side in image.shape[1:]])
+    return images.center_crop(images.rgb_to_grayscale(image) if shape[0] == 1 else image, list(shape[1:]))
+
+
+def inpaint(image: str, mask: str | None = None) -> Reward:
+    """-|x - image|^2 / 2 over the known pixels, so that the temperature is the measurement's variance.
+
+    The part to fill in is white in the mask or, without one, transparent in the image.
+    """
+    pixels = read_image(image)
+    opacity = 1 - read_image(mask)[:3] if mask else pixels[3:].expand(3, -1, -1)
+    if not 0 < (opacity > 0.5).float().mean() < 1:
+        raise UserError(
+            f"{mask or image} marks all pixels or none to fill in. Make those pixels transparent, or give "
+            "inpaint:IMAGE,MASK with them white and the rest black."
+        )
+
+    @cache
+    def measurement(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
+        with torch.inference_mode(False):  # a pixel counts only if none of the hole was blended into it
+            return 2 * _fit(pixels[:3], shape).to(device) - 1, _fit((opacity > 0.5).float(), shape).to(
+                device
+            ) > 0.99
+
+    def agreement(x: Tensor) -> Tensor:
+        check_images(x)
+        target, known = measurement(x.shape[1:], x.device)
+        return -((x - target) * known).square().flatten(1).sum(1) / 2
+
+    return Reward(agreement, bound=0.0)
+
+
+def jpeg() -> Reward:
+    """Minus the kilobytes of the image as a JPEG of quality 95 (Black et al., 2024). It has no gradient."""
+
+    def compressibility(x: Tensor) -> Tensor:
+        check_images(x)
+        pixels = ((x.detach() + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
+        return torch.tensor([-len(file) / 1000 for file in encode_jpeg(list(pixels), quality=95)])
+
+    return Reward(compressibility, bound=0.0)
