@@ -41,6 +41,7 @@ def _conditions(catalog: Catalog, settings: Data) -> tuple[str, ...]:
         "text": "caption" in roles,
         "control": "control" in roles,
         "prompt_image": "prompt_image" in roles,
+        "pixels": True,
     }
     embedded = bool(settings.text_encoder or manifest.text)
     if settings.conditions is None and has["text"] and not embedded:
@@ -77,7 +78,8 @@ def summarise(catalog: Catalog, settings: Data, validation_count: int) -> DataIn
         if manifest.text and manifest.text.encoder == encoder:
             dim, length = manifest.text.dim, manifest.text.length
         elif encoder:
-            dim, length = TextEncoder(encoder).dim, settings.text_length
+            model = TextEncoder(encoder, settings.text_length)
+            dim, length = model.dim, model.max_length
     return DataInfo(
         count=manifest.splits["train"].count,
         validation_count=validation_count,
@@ -105,6 +107,7 @@ def condition_shapes(catalog: Catalog, split: str, info: DataInfo) -> Shapes:
         "text": ("text", (info.text_length, info.text_dim)) if packed else ("caption", ()),
         "control": ("control", (info.control_channels, *info.image_shape[1:])),
         "prompt_image": ("prompt_image", info.image_shape),
+        "pixels": ("image", info.image_shape),
     }
     shapes = dict(members[name] for name in info.conditions if name != "label")
     if missing := shapes.keys() - set(catalog.index(split).dtype.names or ()):

@@ -134,8 +134,10 @@ class ShardDataModule(LightningDataModule):
                 device = batch["index"].device  # The encoder stays on an accelerator once it has met one.
                 encoder = self._text_encoder if device.type == "cpu" else self._text_encoder.to(device)
                 condition[name] = pad(encoder(batch["caption"]), self.info.text_length).to(device)
-            elif name in ("control", "prompt_image"):
-                condition[name] = _unit(batch[name], batch.get("flipped") if name == "control" else None)
+            elif name in ("control", "pixels"):
+                condition[name] = _unit(batch["image" if name == "pixels" else name], batch.get("flipped"))
+            elif name == "prompt_image":
+                condition[name] = _unit(batch[name])
             else:
                 condition[name] = batch[name] if name == "label" else batch[name].float()
         return condition or None

@@ -1,5 +1,6 @@
 """Pretrained encoders that never train."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,7 +30,9 @@ class Frozen(nn.Module):
     def loading(self, kind: str) -> Iterator[None]:
         """Freeze what the block loads. The hub's clients fail in many ways; each becomes one message."""
         try:
-            yield
+            with warnings.catch_warnings():  # diffusers passes the hub an argument that it has dropped.
+                warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")
+                yield
         except UserError:
             raise
         except Exception as error:

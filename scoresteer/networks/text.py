@@ -1,5 +1,7 @@
 """A frozen Hugging Face text model, as a source of token embeddings."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -14,45 +16,58 @@ def pad(text: Tensor, length: int) -> Tensor:
 
 
 class TextEncoder(Frozen):
-    """The last hidden states of a BERT-like model, of T5's encoder, or of CLIP's text tower."""
+    """The last hidden states of a BERT-like model, of T5's encoder, or of CLIP's text tower.
+
+    `PIPELINE/text_encoder` is read as Stable Diffusion reads it: padded to full length, with no mask.
+    """
 
     def __init__(self, name: str, max_length: int = TEXT_LENGTH) -> None:
         super().__init__(name)
         transformers = require("transformers", "pretrained")
+        path = Path(self.name)
+        beside = (path.parent / "tokenizer").is_dir() if path.is_absolute() else len(path.parts) == 3
+        self.unmasked = beside and path.name == "text_encoder"
+        root, folder, words = (
+            (str(path.parent), path.name, "tokenizer") if self.unmasked else (self.name, "", "")
+        )
         with self.loading("text encoder"):
-            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(root, subfolder=folder, trust_remote_code=False)
             known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
             kind = transformers.AutoModelForTextEncoding if known else transformers.AutoModel
             model = kind.from_pretrained(
-                self.name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
+                root, subfolder=folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
             )
-            self.model = (
-                model.get_encoder()
-                if model.config.is_encoder_decoder and not known
-                else getattr(model, "text_model", model)
+            both = model.config.is_encoder_decoder and not known
+            self.model = model.get_encoder() if both else getattr(model, "text_model", model)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                root, subfolder=words, padding_side="right", trust_remote_code=False
             )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
             self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
-            self.tokenizer.padding_side = "right"
             self.dim: int = config.get_text_config().hidden_size
-        self.max_length = min(max_length, self.tokenizer.model_max_length)
+        most: int = self.tokenizer.model_max_length
+        self.max_length = most if self.unmasked else min(max_length, most)
 
     @torch.no_grad()
-    def forward(self, captions: list[str]) -> Tensor:
-        """float32 (B, longest, D), with NaN as padding. An empty caption is all NaN: the null condition."""
+    def states(self, captions: list[str]) -> Tensor:
+        """float32 (B, L, D), with NaN at masked padding. An empty caption is encoded like any other."""
         device = next(self.parameters()).device
-        rows = {caption: row for row, caption in enumerate(dict.fromkeys(c.strip() for c in captions))}
-        if not any(rows):
-            return torch.full((len(captions), 1, self.dim), torch.nan, device=device)
+        padding = "max_length" if self.unmasked else "longest"
         tokens = self.tokenizer(
-            list(rows), padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"
+            captions, padding=padding, truncation=True, max_length=self.max_length, return_tensors="pt"
         )
-        mask = tokens["attention_mask"].to(device)
+        mask = None if self.unmasked else tokens["attention_mask"].to(device)
         with torch.autocast(device.type, enabled=False):
             states = self.model(
                 input_ids=tokens["input_ids"].to(device), attention_mask=mask
             ).last_hidden_state
-        states = states.masked_fill(mask[..., None] == 0, torch.nan)
+        return states if mask is None else states.masked_fill(mask[..., None] == 0, torch.nan)
+
+    def forward(self, captions: list[str]) -> Tensor:
+        """The states, with an empty caption all NaN: the null condition. Repeats are encoded once."""
+        rows = {caption: row for row, caption in enumerate(dict.fromkeys(c.strip() for c in captions))}
+        if not any(rows):
+            return next(self.parameters()).new_full((len(captions), 1, self.dim), torch.nan)
+        states = self.states(list(rows))
         if "" in rows:
             states[rows[""]] = torch.nan
         return states[[rows[caption.strip()] for caption in captions]]

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from scoresteer.errors import UserError
 from scoresteer.settings.section import Section
 
-ConditionName = Literal["label", "vector", "text", "control", "prompt_image"]
+ConditionName = Literal["label", "vector", "text", "control", "prompt_image", "pixels"]
 
 # Keys that may change on resume. `path` is one because the data's fingerprint is compared instead.
 OPERATIONAL = ("path", "validation", "workers", "max_bad", "cache_gb")

@@ -59,8 +59,12 @@ def test_packed_latents_and_embeddings_equal_those_made_on_the_fly(source, tmp_p
     assert packed.info.fingerprint == live.info.fingerprint
 
 
-def test_flips_need_mirrored_latents(source, tmp_path):
+def test_latent_shards_keep_their_pixels_and_flips_need_mirrored_latents(source, tmp_path):
     pack(source, tmp_path, autoencoder=VAE, size=8)
+    data = ShardDataModule(tmp_path, conditions=["pixels"], batch_size=4)
+    x, condition = data.on_after_batch_transfer(batch := next(iter(data.train_dataloader())))
+    assert x.shape == (4, 4, 1, 1)
+    assert condition["pixels"].equal(data.images(batch["index"])[0] / 127.5 - 1)
     with pytest.raises(UserError, match="--flip"):
         ShardDataModule(tmp_path, flip=True)
 
@@ -88,6 +92,17 @@ def test_an_embedding_does_not_depend_on_its_batch(name, dim, tmp_path):
     assert together[1].isnan().all()
     assert together[2].isfinite().all()
     assert encoder(["word " * 999]).shape == (1, 16, dim)
+
+
+def test_a_pipelines_encoder_keeps_its_padding(tmp_path):
+    name = seeded_clip(tmp_path / "text_encoder", whole=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT, model_max_length=12)
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    tokens = tokenizer(CAPTIONS[:2], padding="max_length", return_tensors="pt").input_ids
+    expected = transformers.CLIPTextModel.from_pretrained(name)(tokens).last_hidden_state
+    encoder = TextEncoder(name)
+    torch.testing.assert_close(encoder.states(CAPTIONS[:2]), expected)
+    assert encoder(CAPTIONS[:2]).isnan().flatten(1).float().mean(1).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("encoder", [Autoencoder, TextEncoder])

@@ -74,12 +74,13 @@ def test_every_part_of_a_sample_arrives_and_flips_with_it(tmp_path):
     pack(write(tmp_path / "source", images | controls | {"metadata.csv": table}), tmp_path / "out")
     assert {sample["txt"] for sample in samples(tmp_path / "out", True)} == {f"number {n}" for n in range(4)}
     assert ShardDataModule(tmp_path / "out").info.conditions == ("label", "vector")
-    wanted = ["label", "vector", "control", "prompt_image"]
+    wanted = ["label", "vector", "control", "prompt_image", "pixels"]
     [(x, condition)] = batches(
         ShardDataModule(tmp_path / "out", conditions=wanted, flip=True, batch_size=32), 1
     )
     assert condition["vector"].tolist() == [[label, 0.5] for label in condition["label"].tolist()]
     assert condition["control"].equal(x[:, :1])
+    assert condition["pixels"].equal(x)
     for label, prompt in zip(condition["label"].tolist(), condition["prompt_image"], strict=True):
         assert ((prompt + 1) * 127.5).round().byte().numpy().tobytes() == planar(picture((label + 1) % 4))
     assert batches(ShardDataModule(tmp_path / "out", conditions=[]), 1)[0][1] is None

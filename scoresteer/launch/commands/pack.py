@@ -1,44 +1,38 @@
 """`scoresteer pack`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from scoresteer.errors import UserError
+from scoresteer.launch.commands.options import Json, given, option
 from scoresteer.settings.data import Packing
-
-
-def _option(setting: str, *flags: str) -> Any:
-    return typer.Option(*flags, help=Packing.model_fields[setting].description, show_default=False)
 
 
 def pack(
     source: Annotated[Path, typer.Argument(help="A folder, zip, tar, CSV, TSV, JSONL, IDX or NumPy file.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the shards.")],
-    size: Annotated[str | None, _option("size")] = None,
-    validation: Annotated[float | None, _option("validation")] = None,
-    classes: Annotated[Path | None, _option("classes")] = None,
+    size: Annotated[str | None, option(Packing, "size")] = None,
+    validation: Annotated[float | None, option(Packing, "validation")] = None,
+    classes: Annotated[Path | None, option(Packing, "classes")] = None,
     column: Annotated[list[str] | None, typer.Option(help="PART=HEADER, such as label=breed.")] = None,
-    autoencoder: Annotated[str | None, _option("autoencoder")] = None,
-    flip: Annotated[bool, _option("flip", "--flip")] = False,
-    text_encoder: Annotated[str | None, _option("text_encoder")] = None,
-    text_length: Annotated[int | None, _option("text_length")] = None,
-    lossless: Annotated[bool, _option("lossless", "--lossless")] = False,
-    shard_mb: Annotated[float | None, _option("shard_mb")] = None,
-    max_bad: Annotated[int | None, _option("max_bad")] = None,
-    workers: Annotated[int | None, _option("workers")] = None,
-    seed: Annotated[int | None, _option("seed")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the manifest.")] = False,
+    autoencoder: Annotated[str | None, option(Packing, "autoencoder")] = None,
+    flip: Annotated[bool, option(Packing, "flip")] = False,
+    text_encoder: Annotated[str | None, option(Packing, "text_encoder")] = None,
+    text_length: Annotated[int | None, option(Packing, "text_length")] = None,
+    lossless: Annotated[bool, option(Packing, "lossless")] = False,
+    shard_mb: Annotated[float | None, option(Packing, "shard_mb")] = None,
+    max_bad: Annotated[int | None, option(Packing, "max_bad")] = None,
+    workers: Annotated[int | None, option(Packing, "workers")] = None,
+    seed: Annotated[int | None, option(Packing, "seed")] = None,
+    json: Json = False,
 ) -> None:
     """Pack images, with any labels, captions, vectors and control images, into WebDataset shards."""
-    settings = {
-        key: value for key, value in locals().items() if key in Packing.model_fields and value is not None
-    }
+    settings = given(Packing, locals())
     if any("=" not in pair for pair in column or ()):
         raise UserError("--column takes PART=HEADER, such as --column label=breed.")
     settings["columns"] = dict(pair.split("=", 1) for pair in column or ())
-    Packing(**settings)  # A mistake is answered before torch is imported.
 
     from scoresteer.datamodules import packing
 
