@@ -44,7 +44,7 @@ def parse(role: str, data: bytes, json_key: str | None) -> Any:
 
 
 class Reader:
-    """Reads the roles in `shapes` from one split. Pictures come as uint8 (n, H, W, C)."""
+    """Reads the roles in `shapes` from one split. Pictures come as uint8 (n, C, H, W)."""
 
     def __init__(self, catalog: Catalog, split: str, shapes: Shapes, cache_gb: float) -> None:
         self.catalog, self.split, self.shapes = catalog, split, shapes
@@ -106,7 +106,7 @@ class Reader:
             for row, member in enumerate(members):
                 try:
                     if role in PICTURES and member:
-                        out[row] = pixels_of(member, shape)  # type: ignore[arg-type]
+                        out[row] = pixels_of(member, shape).transpose(2, 0, 1)  # type: ignore[arg-type]
                     else:
                         check_size(int(rows[role]["size"][row]))
                         self._fill(role, out, row, member)
@@ -129,7 +129,7 @@ class Reader:
 
 def _blank(role: str, count: int, shape: tuple[int, ...]) -> np.ndarray:
     if role in PICTURES:
-        return np.empty((count, *shape[1:], shape[0]), np.uint8)
+        return np.empty((count, *shape), np.uint8)
     if role == "caption":
         return np.empty(count, object)
     return np.full((count, *shape), np.nan, np.float32 if role == "vector" else np.float16)
@@ -144,4 +144,4 @@ def _raw_pixels(members: Sequence[bytes], shape: tuple[int, ...]) -> np.ndarray 
     files = np.frombuffer(b"".join(members), np.uint8).reshape(len(members), -1)
     if (files[:, : len(header)] != header).any():
         return None
-    return files[:, len(header) :].reshape(-1, height, width, channels).copy()
+    return files[:, len(header) :].reshape(-1, height, width, channels).transpose(0, 3, 1, 2).copy()

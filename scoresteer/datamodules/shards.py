@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from scoresteer.datamodules.labels import class_indices
 from scoresteer.datamodules.reader import Reader, Shapes
 from scoresteer.datamodules.streams import Batch, Stream, TrainingBatches, ValidationBatches, tensors
 from scoresteer.datamodules.workers import cores
-from scoresteer.diffusion.conditions import Condition, per_sample
+from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
@@ -27,11 +26,9 @@ from scoresteer.networks.text import TextEncoder, pad
 from scoresteer.settings.data import Data
 
 
-def _unit(pixels: Tensor, flipped: Tensor | None = None) -> Tensor:
-    """uint8 pixels as float32 in [-1, 1], mirrored where `flipped`."""
-    if flipped is not None:
-        pixels = torch.where(per_sample(flipped, pixels), pixels.flip(-1), pixels)
-    return pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(127.5).sub_(1)
+def _unit(pixels: Tensor) -> Tensor:
+    """uint8 pixels as float32 in [-1, 1]."""
+    return pixels.float().div_(127.5).sub_(1)
 
 
 class ShardDataModule(LightningDataModule):
@@ -114,7 +111,7 @@ class ShardDataModule(LightningDataModule):
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int = 0) -> tuple:
         training = "position" in batch
         if self.info.autoencoder is None:
-            x = _unit(batch["image"], batch.get("flipped"))
+            x = _unit(batch["image"])
         else:
             counter, name = (batch["position"], "latent") if training else (batch["index"], "held-out latent")
             noise = Randomness.of(self.seed, counter).fork("data", name).normal(self.info.shape)
@@ -122,9 +119,7 @@ class ShardDataModule(LightningDataModule):
                 mean, std = batch["latent"].float().unbind(1)
                 x = mean + std * noise
             else:
-                x = self._autoencoder.to(noise.device).encode(
-                    _unit(batch["image"], batch.get("flipped")), noise
-                )
+                x = self._autoencoder.to(noise.device).encode(_unit(batch["image"]), noise)
         return (x, self._condition(batch)) if training else (x, self._condition(batch), batch["index"])
 
     def _condition(self, batch: Batch) -> Condition:
@@ -134,10 +129,8 @@ class ShardDataModule(LightningDataModule):
                 device = batch["index"].device  # The encoder stays on an accelerator once it has met one.
                 encoder = self._text_encoder if device.type == "cpu" else self._text_encoder.to(device)
                 condition[name] = pad(encoder(batch["caption"]), self.info.text_length).to(device)
-            elif name in ("control", "pixels"):
-                condition[name] = _unit(batch["image" if name == "pixels" else name], batch.get("flipped"))
-            elif name == "prompt_image":
-                condition[name] = _unit(batch[name])
+            elif name in ("control", "prompt_image", "pixels"):
+                condition[name] = _unit(batch["image" if name == "pixels" else name])
             else:
                 condition[name] = batch[name] if name == "label" else batch[name].float()
         return condition or None
@@ -150,7 +143,7 @@ class ShardDataModule(LightningDataModule):
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """The unflipped uint8 pixels (n, C, H, W) of these training samples, and their labels or -1."""
         batch = self._fetch(self._images, indices)
-        return batch["image"].contiguous(), batch["label"]
+        return batch["image"], batch["label"]
 
     def conditions(self, indices: Tensor) -> Condition:
         """The conditions of these training samples as the model takes them, on the CPU."""

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from scoresteer.datamodules.bad import Budget
-from scoresteer.datamodules.manifest import PICTURES
 from scoresteer.datamodules.order import samples_at
 from scoresteer.datamodules.reader import Reader
 from scoresteer.datamodules.workers import prefetch
@@ -18,9 +17,7 @@ Batch = dict[str, Any]
 
 
 def tensors(arrays: dict[str, np.ndarray]) -> Batch:
-    """Pictures become (n, C, H, W) and captions a list."""
-    batch: Batch = {k: v.tolist() if k == "caption" else torch.from_numpy(v) for k, v in arrays.items()}
-    return batch | {role: batch[role].permute(0, 3, 1, 2) for role in PICTURES if role in batch}
+    return {role: v.tolist() if role == "caption" else torch.from_numpy(v) for role, v in arrays.items()}
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,9 @@ class TrainingBatches:
         flipped = np.zeros(self.size, bool)
         if self.flip:
             random = Randomness.of(self.seed, torch.from_numpy(positions)).fork("data.flip")
-            arrays["flipped"] = flipped = (random.uniform() < 0.5).numpy()
+            flipped = (random.uniform() < 0.5).numpy()
+            for role in arrays.keys() & {"image", "control"}:
+                arrays[role][flipped] = arrays[role][flipped, :, :, ::-1]
         if "latent" in arrays:
             arrays["latent"] = arrays["latent"][np.arange(self.size), flipped.astype(int)]
         return tensors(arrays) | {"bad": causes}
