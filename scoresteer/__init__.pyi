@@ -1,3 +1,4 @@
+from . import adapters as adapters
 from . import diffusion as diffusion
 from . import networks as networks
 from . import steering as steering
@@ -10,4 +11,5 @@ from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
 from .launch.loading import load as load
+from .lightning_modules.adaptation import Adaptation as Adaptation
 from .lightning_modules.dsm import ConditionalDSM as ConditionalDSM

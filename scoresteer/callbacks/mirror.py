@@ -89,9 +89,10 @@ def grid_figures(result: Result) -> dict[str, float]:
     distance, score = (name.replace(" ", "_") for name in result.protocol.names)
     figures = {f"eval/best_{distance}": result.best.distance, "eval/best_scale": result.best.scale}
     for cell in result.cells:
-        for name, value in {distance: cell.distance, score: cell.score, "agreement": cell.agreement}.items():
+        values = {distance: cell.distance, score: cell.score, "agreement": cell.agreement} | cell.adherence
+        for name, value in values.items():
             if value is not None:
-                figures[f"eval/{name}/scale_{cell.scale:g}"] = value
+                figures[f"eval/{name}/scale_{cell.name}".replace(" ", "_")] = value
     return figures
 
 
@@ -109,7 +110,9 @@ def log_grid(logger: WandbLogger, result: Result, folder: Path) -> None:
             "eval/grid": wandb.Table(headings, rows),
             "eval/trade_off": wandb.plot.line(curve, across, "distance", title=f"{distance} against {score}"),
             "eval/samples": [
-                wandb.Image(str(result.sheet(folder, cell.scale)), caption=f"scale {cell.scale:g}")
+                wandb.Image(
+                    str(result.sheet(folder, cell.scale, cell.strength)), caption=f"scale {cell.name}"
+                )
                 for cell in result.cells
             ],
         }

@@ -46,9 +46,17 @@ def drop(condition: Condition, dropped: Tensor) -> Condition:
     return apply(lambda value: blank(value, dropped), condition)
 
 
+def unguided(condition: Condition) -> dict[str, Tensor]:
+    """What stays in the null branch: a ControlNet's control, unless there is nothing else to guide by."""
+    controls = {name: value for name, value in fields(condition).items() if name.startswith("control")}
+    return controls if len(controls) < len(fields(condition)) else {}
+
+
 def with_null(condition: Condition) -> Condition:
-    """The B rows of the condition, then B null rows."""
-    return apply(lambda value: torch.cat([value, torch.full_like(value, _absent(value))]), condition)
+    """The B rows of the condition, then the B rows of its null branch."""
+    both = apply(lambda value: torch.cat([value, torch.full_like(value, _absent(value))]), condition)
+    kept = {name: torch.cat([value, value]) for name, value in unguided(condition).items()}
+    return fields(both) | kept if kept else both
 
 
 def fields(condition: Condition) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from scoresteer import ranks
+from scoresteer.adapters.adapted import Adapted, adapted_in
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
@@ -31,6 +33,9 @@ class Requests:
 
     labels: Tensor  # (n,), with -1 for none
     condition: Callable[[Tensor], Condition]  # of the samples with these indices
+    adherence: Callable[[Tensor, Tensor, Condition], dict[str, Tensor]] = (
+        lambda *_: {}
+    )  # (index, images, ...)
 
 
 def requests(data: RealData, wanted: tuple[str, ...], n: int) -> Requests:
@@ -52,6 +57,29 @@ def requests(data: RealData, wanted: tuple[str, ...], n: int) -> Requests:
     return Requests(labels, condition)
 
 
+def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
+    """Pictures are those of random real samples."""
+    plain = tuple(name for name in wanted if name not in model.pictures)
+    if not model.pictures:
+        return requests(data, plain, n)
+    real = choose(data.info.count, n)
+
+    def pixels(index: Tensor) -> Tensor:
+        return data.images(real[index])[0].to(model.device) / 127.5 - 1
+
+    def condition(index: Tensor) -> Condition:
+        given = {name: value.to(model.device) for name, value in fields(data.conditions(real[index])).items()}
+        given |= {"label": labels[index]} | model.derive(pixels(index), given)
+        return {name: given[name] for name in wanted}
+
+    labels = torch.cat([data.images(part)[1] for part in real.split(256)])
+    return Requests(
+        labels,
+        condition,
+        lambda index, images, y: model.adherence(images / 127.5 - 1, fields(y), pixels(index)),
+    )
+
+
 class Grid:
     """Scores a sweep at each scale against real data. Every rank makes one and calls it; all share the work.
 
@@ -70,18 +98,26 @@ class Grid:
             )
 
     def protocol(self, sweep: Sweep) -> Protocol:
+        stack = {"adapters": model.origin} if (model := adapted_in(sweep.model)) and model.origin else {}
         return Protocol(
             features=self.features.name,
             features_digest=self.features.digest,
             reference=self.data.info.fingerprint,
             reference_count=self.count,
-            method=json.loads(json.dumps(sweep.method)),  # as it will be when read back
+            method=json.loads(json.dumps(sweep.method | stack)),  # as it will be when read back
             **self.settings.model_dump(include={"n", "steps", "sampler", "seed"}),
         )
 
     def __call__(self, sweep: Sweep, folder: Path, step: int = 0) -> Result:
         """Write each cell to `folder` as it ends. Cells that are there for the same weights are kept."""
-        if "label" in sweep.conditions and list(sweep.classes) != list(self.data.info.classes):
+        info, adapted = self.data.info, adapted_in(sweep.model)
+        wanted, classes = sweep.conditions, list(sweep.classes)
+        if adapted:  # its base may take conditions and classes that this data lacks
+            unused = set(adapted.base.conditions) - set(info.conditions)
+            wanted, classes = tuple(c for c in wanted if c not in unused), classes[: len(info.classes)]
+        elif self.settings.strengths != (1.0,):
+            raise UserError("This model has no adapter, so leave out the strengths.")
+        if "label" in wanted and classes != list(info.classes):
             raise UserError(
                 "The data's classes are not the model's. Evaluate against the data it was trained on."
             )
@@ -89,9 +125,12 @@ class Grid:
         if not result.missing:
             return result
         real = reference(self.data, self.features, self.count, self.poll)
-        asked = requests(self.data, sweep.conditions, self.settings.n)
+        n = self.settings.n
+        asked = adapted_requests(self.data, adapted, wanted, n) if adapted else requests(self.data, wanted, n)
         for scale in result.missing:
-            result = self._add_cell(result, folder, sweep, scale, asked, real)
+            for strength in result.missing_strengths(scale):
+                with adapted.at(strength) if adapted else nullcontext():
+                    result = self._add_cell(result, folder, sweep, scale, strength, asked, real)
         return result
 
     def _open(self, sweep: Sweep, folder: Path, step: int) -> Result:
@@ -100,10 +139,14 @@ class Grid:
         result = Result(
             step=step, weights=weights, convention=sweep.convention, protocol=protocol, scales=scales
         )
+        result.strengths = strengths = list(self.settings.strengths)
         path = folder / f"{result.name}.json"
         if path.exists() and (earlier := Result.read(path)).weights == weights:
             return earlier.model_copy(
-                update={"scales": sorted({*scales, *(cell.scale for cell in earlier.cells)})}
+                update={
+                    "scales": sorted({*scales, *(cell.scale for cell in earlier.cells)}),
+                    "strengths": strengths,
+                }
             )
         return result
 
@@ -113,36 +156,47 @@ class Grid:
         folder: Path,
         sweep: Sweep,
         scale: float,
+        strength: float,
         asked: Requests,
         real: Reference | None,
     ) -> Result:
         start, (layout, rows) = time.perf_counter(), preview_layout(asked.labels)
         chunk, mine = self.settings.batch_size or fitting_batch(sweep.model), []
+        followed: list[dict[str, Tensor]] = []
         for index in in_step(self.settings.n, chunk, self.poll, f"Scale {scale:g}"):
             with torch.no_grad():
-                images = to_pixels(sweep.model.decode(sweep.generate(scale, index, asked.condition(index))))
+                condition = asked.condition(index)
+                images = to_pixels(sweep.model.decode(sweep.generate(scale, index, condition)))
             if images.shape[1:] != tuple(self.data.info.image_shape):
                 shapes = f"{tuple(images.shape[1:])}, and the data's are {tuple(self.data.info.image_shape)}"
                 raise UserError(
                     f"The model's images have shape {shapes}. Evaluate against data of its shape."
                 )
+            followed.append({k: v.cpu() for k, v in asked.adherence(index, images, condition).items()})
             shown = torch.isin(index, layout)
             mine.append(
                 [part.cpu() for part in (*self.features.extract(images), images[shown], index[shown])]
             )
         parts = [part for rank in ranks.gather(mine) for part in rank]
+        followed = [part for rank in ranks.gather(followed) for part in rank]
 
         def finish() -> Result:
             assert real is not None
             values, logits, previews, previewed = map(torch.cat, zip(*parts, strict=True))
             scores = real.scores(values, logits, asked.labels, self.features.knows_classes)
-            result.cells.append(Cell(scale=scale, seconds=time.perf_counter() - start, **scores.model_dump()))
-            result.cells.sort(key=lambda cell: cell.scale)
+            adherence = {
+                name: torch.cat([part[name] for part in followed]).mean().item() for name in followed[0]
+            }
+            figures = scores.model_dump() | {"adherence": adherence, "seconds": time.perf_counter() - start}
+            result.cells.append(Cell(scale=scale, strength=strength, **figures))
+            result.cells.sort(key=lambda cell: (cell.strength, cell.scale))
             result.rows = [self.data.info.classes[label] for label in rows]
             result.real_agreement = None if real.agreement.isnan() else real.agreement.item()
             result.updated = time.time()
             save_sheet(
-                result.sheet(folder, scale), previews[torch.searchsorted(previewed, layout)], layout >= 0
+                result.sheet(folder, scale, strength),
+                previews[torch.searchsorted(previewed, layout)],
+                layout >= 0,
             )
             write_json(folder / f"{result.name}.json", result.model_dump())
             return result

@@ -37,7 +37,7 @@ def write_report(run: Run) -> None:
 
 def _section(result: Result, history: list[Result], folder: Path) -> dict[str, object]:
     entries = columns(result)
-    sheets = {cell.scale: result.sheet(folder, cell.scale) for cell in result.cells}
+    sheets = {cell.name: result.sheet(folder, cell.scale, cell.strength) for cell in result.cells}
     return {
         "result": result,
         "caption": caption(result),
@@ -95,7 +95,7 @@ def _trade_off(result: Result) -> tuple[str, str]:
     y, errors = zip(*((cell.distance, cell.distance_error) for cell in result.cells), strict=True)
     axes.errorbar(x, y, errors, fmt="o-", color=BLUE, capsize=2)
     for cell, point in zip(result.cells, zip(x, y, strict=True), strict=True):
-        axes.annotate(f"{cell.scale:g}", point, xytext=(6, 5), textcoords="offset points")
+        axes.annotate(cell.name, point, xytext=(6, 5), textcoords="offset points")
         if cell is result.best:
             axes.plot(*point, "*", color=ORANGE, markersize=15, zorder=3)
     axes.margins(0.12)
@@ -104,8 +104,8 @@ def _trade_off(result: Result) -> tuple[str, str]:
 
 def _progress(history: list[Result]) -> tuple[str, str]:
     axes = _axes("step", history[0].protocol.names[0])
-    for scale in sorted({cell.scale for result in history for cell in result.cells}):
-        points = [(r.step, cell.distance) for r in history for cell in r.cells if cell.scale == scale]
-        axes.plot(*zip(*points, strict=True), "o-", markersize=4, label=f"{scale:g}")
+    for name in dict.fromkeys(cell.name for result in history for cell in result.cells):
+        points = [(r.step, cell.distance) for r in history for cell in r.cells if cell.name == name]
+        axes.plot(*zip(*points, strict=True), "o-", markersize=4, label=name)
     axes.legend(title="scale", frameon=False)
     return _picture(axes, "Distance during training")

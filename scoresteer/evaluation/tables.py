@@ -12,10 +12,13 @@ def columns(result: Result) -> dict[str, list[str]]:
     (distance, score), cells = result.protocol.names, result.cells
     table = {
         "scale": [f"{cell.scale:g}" for cell in cells],
+        "strength": [f"{cell.strength:g}" for cell in cells if any(c.strength != 1 for c in cells)],
         distance: [f"{cell.distance:.2f} ± {cell.distance_error:.2f}" for cell in cells],
         score: [f"{cell.score:.2f}" for cell in cells if cell.score is not None],
         "label agreement": [f"{cell.agreement:.1%}" for cell in cells if cell.agreement is not None],
     }
+    for name in cells[0].adherence if cells else ():
+        table[name] = [f"{cell.adherence[name]:.3f}" for cell in cells]
     return {heading: entries for heading, entries in table.items() if entries}
 
 

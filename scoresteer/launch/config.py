@@ -6,11 +6,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import NonNegativeInt
 from ruamel.yaml import YAML, YAMLError
 
 from scoresteer.errors import UserError, suggest
 from scoresteer.records.run import Run
-from scoresteer.settings import job, steering, training
+from scoresteer.settings import adaptation, job, steering, training
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation, Seed
 from scoresteer.settings.model import Architecture
@@ -23,18 +24,25 @@ MOST_KEYS = 10_000  # YAML's aliases let a small file stand for far more
 
 # Keys that name a file or folder. Those that could also be a hub id count as one only if it exists.
 PATHS = ("data.path", "data.validation")
-PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.weights")
+PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.weights", "ip_adapter.encoder")
 # The keys that a task needs. It refuses those that only other tasks read.
 NEEDS = {"classifier": ("base",), "predictor": ("base",), "learned-h": ("base", "reward")}
+NEEDS |= dict.fromkeys(adaptation.TASKS, ("base",))
 # What a base's data lends to a job that names no data of its own.
 INHERITED = ("path", "validation", "size", "channels", "flip", "autoencoder", "fields")
 
 
 class Config(Section):
-    task: Literal["dsm", "classifier", "predictor", "learned-h"] = "dsm"
-    """What to train: a denoiser by denoising score matching, or a network that guides `base`."""
+    task: Literal[
+        "dsm", "classifier", "predictor", "learned-h", "lora", "adapter", "controlnet", "ip-adapter"
+    ] = "dsm"
+    """What to train: a denoiser by denoising score matching, or a network that guides or adapts `base`."""
     base: str | None = None
     """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
+    base_step: NonNegativeInt | None = None
+    """The checkpoint of the run `base` to adapt. By default its newest when training starts."""
+    base_digest: str | None = None
+    """The hash that the adapted base's weights must have. Training fills it in."""
     reward: str | None = None
     """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
     seed: Seed = 0
@@ -43,6 +51,10 @@ class Config(Section):
     model: Architecture = Architecture()
     predictor: steering.Predictor = steering.Predictor()
     h: steering.H = steering.H()
+    lora: adaptation.LoRA = adaptation.LoRA()
+    adapter: adaptation.Residual = adaptation.Residual()
+    controlnet: adaptation.ControlNet = adaptation.ControlNet()
+    ip_adapter: adaptation.IPAdapter = adaptation.IPAdapter()
     loss: training.Loss = training.Loss()
     optimizer: training.Optimizer = training.Optimizer()
     ema: training.Average = training.Average()

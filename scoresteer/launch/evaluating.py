@@ -1,16 +1,19 @@
 """The guidance grid of a saved model."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scoresteer import ranks
+from scoresteer.adapters.adapted import adapted_in
 from scoresteer.errors import UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report import write_report
+from scoresteer.launch.adapting import open_stack
 from scoresteer.launch.data import open_data
-from scoresteer.launch.loading import Opened, open_on_every_rank
+from scoresteer.launch.loading import Opened
 from scoresteer.launch.steering import sweep_of
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -27,9 +30,10 @@ def evaluate_model(
     out: Path | None,
     device: torch.device,
     how: Steering | None = None,
+    adapters: Sequence[tuple[str, float]] = (),
 ) -> tuple[Result, Run]:
     """Score the model with its config's evaluation settings and these `changes`. Every rank must call it."""
-    opened = open_on_every_rank(name, step, device)
+    opened = open_stack(name, step, device, adapters)
     run = Run(out) if out else opened.run
     if run is None:
         raise UserError(f"{name} is not a run, so give --out, a folder for the results.")
@@ -50,17 +54,20 @@ def evaluation_settings(opened: Opened, changes: dict[str, Any]) -> Evaluation:
 
 def _real_data(opened: Opened, model: Any, path: str | None) -> Data:
     """The run's own data, or the shards at `path` read in the model's shape."""
+    adapted = adapted_in(model)
+    derived = [name for name, adapter in adapted.pictures.items() if not adapter.from_data] if adapted else []
+    conditions = [name for name in model.conditions if name not in derived]
     if opened.config and opened.config.data:
         changes: dict[str, Any] = {"path": path, "validation": None} if path else {}
         if "vector" in model.conditions:  # a guide may aim at vectors that its base never saw
-            changes["conditions"] = list(model.conditions)
+            changes["conditions"] = conditions
         return opened.config.data.model_copy(update=changes)
     if path is None:
         raise UserError(
             "This model does not know its data, so give --data, shards of real images to compare with."
         )
     channels, *size = model.decode(torch.zeros(1, *model.shape, device=model.device)).shape[1:]
-    text_encoder = getattr(getattr(model, "signature", None), "text_encoder", None)
-    return Data(
-        path=path, size=size, channels=channels, conditions=model.conditions, text_encoder=text_encoder
+    text_encoder = getattr(
+        getattr(adapted.base if adapted else model, "signature", None), "text_encoder", None
     )
+    return Data(path=path, size=size, channels=channels, conditions=conditions, text_encoder=text_encoder)

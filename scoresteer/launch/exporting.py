@@ -1,54 +1,126 @@
 """A model to give away: its averaged weights, what rebuilds it, and how it scored."""
 
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import torch
 
+from scoresteer.adapters.layouts import save_tensors, write_stock
 from scoresteer.errors import UserError
 from scoresteer.evaluation.tables import caption, columns
-from scoresteer.files import atomic, write_json, write_text
-from scoresteer.launch.loading import EXPORT_INDEX, EXPORT_WEIGHTS, read_stored
+from scoresteer.files import write_json, write_text
+from scoresteer.launch import bases
+from scoresteer.launch.config import Config
+from scoresteer.launch.loading import EXPORT_INDEX, EXPORT_WEIGHTS, open_model, read_stored
+from scoresteer.networks.pretrained import Pipeline
+from scoresteer.networks.weights import digest
 from scoresteer.records.result import Result
 from scoresteer.records.run import FORMAT_VERSION
+from scoresteer.settings.adaptation import TASKS
 
 PRIVATE = ("data", "slurm", "wandb", "nightly", "checkpoint", "trainer")  # they describe the owner's machines
 
 
-def write_export(source: Path, step: int | None, out: Path) -> int:
+def write_export(source: Path, step: int | None, out: Path, merge: bool = False) -> int:
     """Returns the step that was exported."""
     stored, run = read_stored(source, step)
     if stored is None:
         raise UserError(
             f"{source} is not a run. Give the --out folder of `train`, or one of its checkpoints."
         )
-    config = {key: value for key, value in stored["config"].items() if key not in PRIVATE}
-    config["evaluation"] = config["evaluation"] | {"weights": None}
-    config["trainer"] = {"precision": stored["config"]["trainer"]["precision"]}
-    results = [r for r in (run.results() if run else []) if r.step == stored["step"] and not r.missing]
-    index = {"format_version": FORMAT_VERSION, "step": stored["step"], "signature": stored["signature"]}
-    index |= {"config": config, "results": [result.model_dump() for result in results]}
-    with atomic(out / EXPORT_WEIGHTS) as file:
-        file.write(
-            safetensors.torch.save({name: value.contiguous() for name, value in stored["ema"].items()})
+    task, notes = stored["config"]["task"], []
+    if merge and (task != "lora" or stored["config"]["lora"]["merged"]):
+        raise UserError(f"Only a LoRA can be merged, and only once. Leave out --merge for {source}.")
+    if task in TASKS:
+        opened = open_model(source, stored["step"] if run and source.is_dir() else None, torch.device("cpu"))
+        assert opened.config is not None
+        [adapter], config = opened.model.stack, opened.config
+        if merge and not adapter.conditions and adapter.fade is None:
+            _write_merged(adapter, config, out)
+            return stored["step"]
+        stored["config"]["base"] = config.base  # it may have moved since the checkpoint
+        if merge:  # weights cannot hold its new conditions or its fading, so it stays, on the merged base
+            merged = _write_merged(adapter, config, out / "base")
+            stored["config"] |= {"base": "./base", "base_step": None, "base_digest": merged}
+            stored["config"]["lora"]["merged"] = True
+        notes = _adapter_notes(
+            adapter, stored["config"], None if merge else write_stock(adapter, opened.model.base, out)
         )
-    write_text(
-        out / "README.md", _card(index, sum(value.numel() for value in stored["ema"].values()), results)
-    )
-    write_json(out / EXPORT_INDEX, index)  # last: it is what makes the folder an export
+    results = [r for r in (run.results() if run else []) if r.step == stored["step"] and not r.missing]
+    _write(stored, out, results, notes)
     return stored["step"]
 
 
-def _card(index: dict[str, Any], size: int, results: list[Result]) -> str:
-    signature = index["signature"]
+def _write(stored: dict[str, Any], out: Path, results: Sequence[Result], notes: Sequence[str]) -> None:
+    config = {key: value for key, value in stored["config"].items() if key not in PRIVATE}
+    config["evaluation"] = config["evaluation"] | {"weights": None}
+    config["trainer"] = {"precision": stored["config"]["trainer"]["precision"]}
+    index = {"format_version": FORMAT_VERSION, "step": stored["step"], "signature": stored["signature"]}
+    index |= {"config": config, "results": [result.model_dump() for result in results]}
+    save_tensors(out / EXPORT_WEIGHTS, stored["ema"])
+    size = sum(value.numel() for value in stored["ema"].values())
+    write_text(out / "README.md", _card(index, size, results, notes))
+    write_json(out / EXPORT_INDEX, index)  # last: it is what makes the folder an export
+
+
+def _write_merged(lora: Any, config: Config, out: Path) -> str:
+    """The base with the LoRA added to its weights, in the base's own layout. Returns its digest."""
+    base, (stored, _) = bases.open_base(config)[0].model, read_stored(*bases.source(config))
+    lora.merge_into(base.network)
+    note = (
+        f"`{Path(str(config.base)).name}`, with a LoRA of rank {config.lora.rank} merged into its weights.\n"
+    )
+    if stored is not None:
+        _write(stored | {"ema": {name: base.state_dict()[name] for name in stored["ema"]}}, out, [], [note])
+        return digest(base.state_dict())
+    pipeline = Pipeline(str(config.base))
+    place = pipeline.place("transformer" if (pipeline.folder / "transformer").is_dir() else "unet")
+
+    def unwanted(folder: str, names: list[str]) -> list[str]:
+        weights = ("diffusion_pytorch_model",) if Path(folder) == place else ()
+        return [name for name in names if name.startswith((".", *weights)) or Path(folder, name) == out]
+
+    shutil.copytree(pipeline.folder, out, ignore=unwanted, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    base.network.to(memory_format=torch.contiguous_format).save_pretrained(
+        out / place.relative_to(pipeline.folder)
+    )
+    write_text(out / "README.md", f"---\nlibrary_name: diffusers\ntags: [diffusion]\n---\n\n{note}")
+    return digest(base.state_dict())
+
+
+def _adapter_notes(adapter: Any, config: dict[str, Any], loader: str | None) -> list[str]:
+    notes = [
+        f"It adapts `{config['base']}`, whose weights have the digest `{config['base_digest']}`. "
+        "Where that base lies elsewhere, use `scoresteer sample BASE --adapter THIS_FOLDER`.\n"
+    ]
+    if loader:
+        notes.append(f"With diffusers:\n\n```python\n{loader}\n```\n")
+    if loader and (learned := [name for name in adapter.conditions if name in ("label", "vector")]):
+        notes.append(f"Loaded that way it has no {' or '.join(learned)} input, and acts as for a null one.\n")
+    if loader and adapter.fade:
+        notes.append(f"Above the noise level {adapter.fade:g}, scale it by {adapter.fade:g} / level.\n")
+    if config["task"] == "ip-adapter":
+        encoder = f"`{config['ip_adapter']['encoder']}` at {adapter.encoder.vision.side} pixels"
+        notes.append(f"Its input is the embedding of the prompt image by {encoder}.\n")
+    return notes
+
+
+def _card(index: dict[str, Any], size: int, results: Sequence[Result], notes: Sequence[str]) -> str:
+    signature, task = index["signature"], index["config"]["task"]
+    picture = {"controlnet": ["control"], "ip-adapter": ["prompt_image"]}.get(task, [])
+    conditions = dict.fromkeys(name for name in (*signature["conditions"], *picture) if name != "pixels")
+    option = "".join(f" --{name.replace('_', '-')} IMAGE" for name in picture)
     lines = [
         "---\nlibrary_name: scoresteer\ntags: [diffusion]\n---\n",
-        f"# A scoresteer `{index['config']['task']}` model\n",
+        f"# A scoresteer `{task}` model\n",
         f"{size:,} averaged weights after {index['step']:,} steps, for samples of shape "
         f"{'x'.join(map(str, signature['shape']))}, "
-        f"conditioned on {' and '.join(signature['conditions']) or 'nothing'}. "
+        f"conditioned on {' and '.join(conditions) or 'nothing'}. "
         f"`{EXPORT_INDEX}` has the settings and class names.\n",
-        "```\nscoresteer sample THIS_FOLDER --out samples --n 64\n```\n",
+        f"```\nscoresteer sample THIS_FOLDER --out samples --n 64{option}\n```\n",
+        *notes,
     ]
     for result in results:
         table = columns(result)

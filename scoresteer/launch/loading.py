@@ -104,6 +104,8 @@ def _read_export(folder: Path) -> dict[str, Any]:
     try:
         index = json.loads((folder / EXPORT_INDEX).read_bytes())
         check_version(index["format_version"], folder)
+        if str(index["config"].get("base")).startswith("./"):  # a merged export holds its base
+            index["config"]["base"] = str((folder / index["config"]["base"]).absolute())
         return index | {"ema": safetensors.torch.load_file(folder / EXPORT_WEIGHTS)}
     except (json.JSONDecodeError, safetensors.SafetensorError, FileNotFoundError) as error:
         raise UserError(

@@ -22,6 +22,11 @@ CHANGEABLE = (
     *("optimizer.lr.", "optimizer.clip.", "optimizer.decay."),
     *(f"data.{key}." for key in data.OPERATIONAL),
 )
+# What an adapter's run fills in from its base when it starts. They are compared once they are filled in.
+FROM_BASE = (
+    *("base_step", "base_digest", "data.size", "data.channels", "data.conditions"),
+    *("data.autoencoder", "data.text_encoder", "data.text_length"),
+)
 PACKAGES = ("scoresteer", "torch", "pytorch-lightning", "torch-fidelity", "wandb", "numpy")
 
 
@@ -37,6 +42,8 @@ def check_unchanged(run: Run, config: Config, fingerprint: str | None = None) ->
     if not run.checkpoints():
         return
     before, now = flatten(Config(**identity["config"]).plain()), flatten(config.plain())
+    if before["base_digest"]:  # the digest vouches for the base, wherever it now lies
+        now |= {key: before[key] for key in ("base", *(() if config.base_digest else FROM_BASE))}
     changed = [
         f"{key} ({before.get(key)!r} -> {now.get(key)!r})"
         for key in sorted(before.keys() | now.keys())

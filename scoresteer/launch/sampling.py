@@ -1,6 +1,7 @@
 """Writing a model's samples to a folder."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from scoresteer import ranks
+from scoresteer.adapters.adapted import adapted_in
 from scoresteer.diffusion.conditions import fields
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.diffusion.sampling import fitting_batch
@@ -17,14 +19,14 @@ from scoresteer.evaluation.data import to_pixels
 from scoresteer.evaluation.progress import carry_on, in_step
 from scoresteer.evaluation.sheets import save_sheet, to_image
 from scoresteer.files import write_json
-from scoresteer.launch.loading import open_on_every_rank
+from scoresteer.launch.adapting import PICTURES, open_stack, read_pictures
 from scoresteer.launch.steering import sweep_of
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.steering import Steering
 from scoresteer.steering.population import pooled
 from scoresteer.steering.sweep import Sweep
 
-OPTIONS = {"label": "--label", "text": "--prompt", "vector": "--vector"}
+OPTIONS = {"label": "--label", "text": "--prompt", "vector": "--vector"} | PICTURES
 ON_SHEET = 100
 
 
@@ -37,11 +39,13 @@ def write_samples(
     changes: dict[str, Any],
     device: torch.device,
     how: Steering | None = None,
+    adapters: Sequence[tuple[str, float]] = (),
+    strength: float = 1.0,
 ) -> dict[str, Any]:
     """Sample i takes the (i mod k)-th of the k values `asked` of each condition. Every rank must call it."""
     if ranks.first(lambda: any((out / "images").glob("*"))):
         raise UserError(f"{out / 'images'} already holds files. Choose another --out, or delete them.")
-    opened = open_on_every_rank(name, step, device)
+    opened = open_stack(name, step, device, adapters)
     own = (
         opened.config.evaluation.model_dump(include={"steps", "sampler", "interval"}) if opened.config else {}
     )
@@ -54,7 +58,11 @@ def write_samples(
         raise UserError(
             f"--scale {scale:g} needs a conditional model that was trained with condition dropout."
         )
-    choices = _choices(sweep, asked, scale)
+    if adapted := adapted_in(sweep.model):
+        adapted.strength = strength
+    elif strength != 1:
+        raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
+    choices = _choices(sweep, asked, scale, read_pictures(adapted, asked))
 
     (out / "images").mkdir(parents=True, exist_ok=True)
     shown, digits = [], max(6, len(str(settings.n - 1)))
@@ -69,7 +77,11 @@ def write_samples(
             shown.append(images[index < ON_SHEET])
     summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
     summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
-    summary["conditions"] = {key: asked[key] or sweep.classes for key in choices}
+    summary["conditions"] = {
+        key: words or sweep.classes for key, words in asked.items() if words or key in choices
+    }
+    if adapted:
+        summary |= {"adapters": list(adapters), "strength": strength}
     if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
         summary["figures"] = pooled(results)
     if parts := [part for rank in ranks.gather(shown) for part in rank]:
@@ -78,14 +90,16 @@ def write_samples(
     return summary
 
 
-def _choices(sweep: Sweep, asked: dict[str, list[str]], scale: float) -> dict[str, Tensor]:
+def _choices(
+    sweep: Sweep, asked: dict[str, list[str]], scale: float, pictures: dict[str, Tensor]
+) -> dict[str, Tensor]:
     """The distinct values of each condition, as the model takes them."""
     takes = [OPTIONS[key] for key in sweep.conditions if key in OPTIONS]
-    for key in (key for key, words in asked.items() if words and key not in sweep.conditions):
+    for key in (key for key, words in asked.items() if words and key not in (*sweep.conditions, *PICTURES)):
         raise UserError(
             f"This model takes no {OPTIONS[key]}; it {f'takes {takes[0]}' if takes else 'is unconditional'}."
         )
-    choices = {}
+    choices = dict(pictures)
     if asked["label"]:
         choices["label"] = class_indices(asked["label"], sweep.classes)
     elif "label" in sweep.conditions and not any(asked.values()):

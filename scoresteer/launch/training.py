@@ -22,7 +22,7 @@ from scoresteer.launch.cluster import Layout
 from scoresteer.launch.config import Config
 from scoresteer.launch.data import open_data
 from scoresteer.launch.resume import take_over
-from scoresteer.launch.tasks import build_model, task_of
+from scoresteer.launch.tasks import build_model, prepared, task_of
 from scoresteer.launch.trainer import check_keys, make_trainer
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
@@ -34,8 +34,10 @@ log = logging.getLogger(__name__)
 
 def train(config: Config, run: Run, layout: Layout) -> Result | None:
     """Start or resume the run, and return its last grid. Every rank must call it."""
-    assert config.data is not None
     check_keys(config.trainer)
+    config.check_batch(ranks.count())
+    config = prepared(config, run)
+    assert config.data is not None
     data, task, chief = open_data(config.data, config.seed), task_of(config), ranks.rank() == 0
     signature = Signature.of(data.info)
     model = ranks.leading(lambda: build_model(config, signature))

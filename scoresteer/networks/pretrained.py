@@ -11,11 +11,18 @@ from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser, check_labels
 from scoresteer.diffusion.schedules import Discrete
 from scoresteer.errors import UserError, require
+from scoresteer.networks.frozen import canonical
+from scoresteer.networks.latent import DiT, StableDiffusion, timesteps
+from scoresteer.networks.winograd import accelerate
 
 PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
 MAX_BETA = 0.999  # a schedule rescaled to zero terminal SNR ends on beta = 1, where alpha = 0
 # Half-precision and other variants, such as `model.fp16.safetensors`, have a second dot.
-FILES = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*.*.safetensors"]}
+FILES = {
+    "allow_patterns": ["*.json", "*.txt", "*/*.safetensors", "diffusion_pytorch_model*.safetensors"],
+    "ignore_patterns": ["*.*.safetensors", "safety_checker/*"],
+}
+UNUSED = ("scheduler", "tokenizer", "safety_checker", "feature_extractor", "image_encoder")
 
 
 def load_pretrained(name: str | Path) -> Denoiser:
@@ -39,6 +46,10 @@ class Pipeline:
     def place(self, component: str) -> Path:
         return self.folder / component if (self.folder / component).is_dir() else self.folder
 
+    def address(self, component: str) -> str:
+        """The name by which an autoencoder or a text encoder finds the component, from any folder."""
+        return f"{canonical(self.name)}/{component}"
+
     def config(self, path: Path) -> dict[str, Any]:
         try:
             return json.loads(path.read_bytes())
@@ -46,9 +57,9 @@ class Pipeline:
             raise UserError(f"{self.name} is not a whole diffusers pipeline: cannot read {path}.") from error
 
     def parts(self) -> set[str]:
-        """The class names of its components, other than the scheduler."""
+        """The class names of its components, other than those in `UNUSED`."""
         index = self.config(self.folder / "model_index.json")
-        return {v[1] for key, v in index.items() if key != "scheduler" and isinstance(v, list) and v[1]}
+        return {v[1] for key, v in index.items() if key not in UNUSED and isinstance(v, list) and v[1]}
 
     def process(self) -> tuple[Discrete, str]:
         """The schedule and the prediction that it was trained with."""
@@ -81,7 +92,7 @@ class Pipeline:
             raise UserError(f"Cannot load {place}: {str(error).splitlines()[0]}") from error
         if unmatched := [*loading["missing_keys"], *loading["unexpected_keys"]]:
             raise UserError(f"The weights in {place} do not match its config.json: see {unmatched[0]}.")
-        return network
+        return accelerate(network)
 
 
 def _download(name: str) -> Path:
@@ -111,8 +122,7 @@ class UNetDenoiser(NetworkDenoiser):
         super().__init__(network, (config.in_channels, *size), schedule, prediction, classes)
 
     def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        step = (t - 1).clamp(min=0).float()  # as float32: a Python float is truncated, and bf16 is too coarse
-        step = step if step.ndim else step.new_full((len(x),), step.item(), device=x.device)
+        step = timesteps(t, x)
         if self.network.config.time_embedding_type == "learned":
             step = step.round().long()
         label = fields(condition).get("label") if self.classes else None
@@ -134,5 +144,21 @@ def _unet(pipeline: Pipeline) -> Denoiser:
     return UNetDenoiser(pipeline.network("unet", "UNet2DModel"), schedule, prediction)
 
 
+def _dit(pipeline: Pipeline) -> Denoiser:
+    names = pipeline.config(pipeline.folder / "model_index.json").get("id2label")
+    network = pipeline.network("transformer", "DiTTransformer2DModel")
+    return DiT(network, *pipeline.process(), pipeline.address("vae"), names)
+
+
+def _stable_diffusion(pipeline: Pipeline) -> Denoiser:
+    network = pipeline.network("unet", "UNet2DConditionModel")
+    return StableDiffusion(network, *pipeline.process(), *map(pipeline.address, ("vae", "text_encoder")))
+
+
 # A pipeline's components, by class name, and what makes a denoiser of them.
-BUILDERS: dict[tuple[str, ...], Callable[[Pipeline], Denoiser]] = {("UNet2DModel",): _unet}
+BUILDERS: dict[tuple[str, ...], Callable[[Pipeline], Denoiser]] = {
+    ("UNet2DModel",): _unet,
+    ("DiTTransformer2DModel", "AutoencoderKL"): _dit,
+    ("Transformer2DModel", "AutoencoderKL"): _dit,  # its name in older pipelines
+    ("UNet2DConditionModel", "AutoencoderKL", "CLIPTextModel"): _stable_diffusion,
+}

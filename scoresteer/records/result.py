@@ -54,7 +54,13 @@ class Scores(Record):
 
 class Cell(Scores):
     scale: float
+    strength: float = 1.0  # of the adapters
+    adherence: dict[str, float] = {}  # to the control or the prompt image
     seconds: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.scale:g}" + (f" at strength {self.strength:g}" if self.strength != 1 else "")
 
 
 class Result(Record):
@@ -64,6 +70,7 @@ class Result(Record):
     convention: str
     protocol: Protocol
     scales: list[float]
+    strengths: list[float] = [1.0]
     cells: list[Cell] = []
     real_agreement: float | None = None
     rows: list[str] = []  # the class of each row of the sample sheets
@@ -79,7 +86,11 @@ class Result(Record):
 
     @property
     def missing(self) -> list[float]:
-        return [scale for scale in self.scales if all(cell.scale != scale for cell in self.cells)]
+        return [scale for scale in self.scales if self.missing_strengths(scale)]
+
+    def missing_strengths(self, scale: float) -> list[float]:
+        done = {cell.strength for cell in self.cells if cell.scale == scale}
+        return [strength for strength in self.strengths if strength not in done]
 
     @property
     def best(self) -> Cell:
@@ -90,6 +101,6 @@ class Result(Record):
     def best_scale(self) -> float | None:
         return self.best.scale if self.cells else None
 
-    def sheet(self, folder: Path, scale: float) -> Path:
+    def sheet(self, folder: Path, scale: float, strength: float = 1.0) -> Path:
         """The samples at one scale."""
-        return folder / self.name / f"scale-{scale}.png"
+        return folder / self.name / f"scale-{scale}{f'-strength-{strength}' if strength != 1 else ''}.png"

@@ -52,6 +52,8 @@ class Evaluation(Sampling):
     """Samples per scale. The distance is biased upward at small n; papers use 50,000."""
     scales: Scales = (1.0, 1.25, 1.5, 2.0, 3.0)
     """The guidance scales to try: 0 is unconditional, 1 conditional."""
+    strengths: Scales = (1.0,)
+    """The adapter strengths to try at each scale: 0 is the base, 1 as trained."""
     features: Literal["inception", "dinov2", "classifier"] = "inception"
     """`inception` gives FID and IS. `classifier` is trained on your labelled data and needs no download."""
     weights: str | None = None

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from scoresteer.diffusion.conditions import Condition, per_sample, with_null
+from scoresteer.diffusion.conditions import Condition, per_sample, unguided, with_null
 from scoresteer.diffusion.denoiser import Denoiser, Guided
 from scoresteer.errors import UserError
 
@@ -38,7 +38,7 @@ class CFG(Guided):
         if condition is None or self.scale == 1 or (shared and scale == 1):
             return self.base(x, t, condition)
         if shared and scale == 0:
-            return self.base(x, t, None)
+            return self.base(x, t, unguided(condition) or None)
         both = self.base(torch.cat([x, x]), t if shared else torch.cat([t, t]), with_null(condition))
         conditional, null = both.chunk(2)
         return null + per_sample(scale, x) * (conditional - null)

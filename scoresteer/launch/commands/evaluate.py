@@ -7,6 +7,7 @@ import typer
 
 from scoresteer.launch import cluster
 from scoresteer.launch.commands import options as shared
+from scoresteer.settings.adaptation import stacked
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import Trainer
 
@@ -14,6 +15,8 @@ from scoresteer.settings.job import Trainer
 def evaluate(
     model: shared.ModelName,
     scales: Annotated[str | None, shared.option(Evaluation, "scales")] = None,
+    strengths: Annotated[str | None, shared.option(Evaluation, "strengths")] = None,
+    adapter: shared.Adapters = None,
     n: Annotated[int | None, shared.option(Evaluation, "n")] = None,
     method: shared.Method = None,
     reward: shared.Reward = None,
@@ -38,9 +41,10 @@ def evaluate(
     """Score a model at each guidance scale. Options not given are those of the run's config."""
     changes = shared.given(Evaluation, locals())
     how = shared.steering(locals(), changes)
+    stack = stacked(adapter)
     with cluster.joined(Trainer(devices=devices)) as layout:
         from scoresteer.launch.evaluating import evaluate_model
 
-        result, run = evaluate_model(model, step, changes, data, out, layout.device, how)
+        result, run = evaluate_model(model, step, changes, data, out, layout.device, how, stack)
     if cluster.rank() == 0:
         shared.show_result(result, run.report, json)

@@ -13,10 +13,11 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run, or one checkpoint file.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
     step: Step = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA to its base's weights.")] = False,
 ) -> None:
     """Write a run's averaged weights as safetensors, with a model card."""
     if any(out.glob("*")):
         raise UserError(f"{out} already holds files. Choose a new or empty --out.")
     from scoresteer.launch.exporting import write_export
 
-    print(f"Exported step {write_export(run, step, out):,} to {out}.")
+    print(f"Exported step {write_export(run, step, out, merge):,} to {out}.")

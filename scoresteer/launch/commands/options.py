@@ -45,6 +45,12 @@ Guide = Annotated[str | None, option(Steering, "guide")]
 MethodOptions = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the method, such as particles=32.")
 ]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[:STRENGTH]", help="An adapter to stack on: ours, or a diffusers or peft LoRA."
+    ),
+]
 
 
 def steering(arguments: dict[str, Any], changes: dict[str, Any]) -> Steering | None:

@@ -9,6 +9,7 @@ import typer
 from scoresteer.errors import UserError
 from scoresteer.launch import cluster
 from scoresteer.launch.commands import options as shared
+from scoresteer.settings import adaptation
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.job import Trainer
 
@@ -22,6 +23,14 @@ def sample(
     ] = None,
     prompt: Annotated[list[str] | None, typer.Option(help="A caption. Several are used in turn.")] = None,
     vector: Annotated[list[str] | None, typer.Option(help="Numbers with commas between them.")] = None,
+    control: Annotated[
+        list[str] | None,
+        typer.Option(help="An image, from which a ControlNet makes its control as in training."),
+    ] = None,
+    control_map: Annotated[list[str] | None, typer.Option(help="A control image, to use as it is.")] = None,
+    prompt_image: Annotated[list[str] | None, typer.Option(help="An image for an IP-Adapter.")] = None,
+    adapter: shared.Adapters = None,
+    strength: Annotated[float, typer.Option(help="Multiplies every adapter's effect; 0 is the base.")] = 1.0,
     scale: Annotated[
         float | None, typer.Option(help="Guidance scale. By default the best found, or 1.")
     ] = None,
@@ -41,13 +50,19 @@ def sample(
     """Draw images from a model."""
     changes = shared.given(Sampling, locals())
     how = shared.steering(locals(), changes)
+    stack, strength = adaptation.stacked(adapter), adaptation.checked(strength)
     if scale is not None and not 0 <= scale < float("inf"):
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
     with cluster.joined(Trainer(devices=devices)) as layout:
         from scoresteer.launch.sampling import write_samples
 
         asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
-        summary = write_samples(model, step, out, asked, scale, changes, layout.device, how)
+        asked |= {
+            "control": control or [],
+            "control_map": control_map or [],
+            "prompt_image": prompt_image or [],
+        }
+        summary = write_samples(model, step, out, asked, scale, changes, layout.device, how, stack, strength)
     if cluster.rank() == 0:
         done = f"Wrote {summary['n']:,} images at scale {summary['scale']:g}; see {out / 'sheet.png'}."
         done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())

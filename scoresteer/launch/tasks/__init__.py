@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import torch
 from torch import nn
 
+from scoresteer import ranks
 from scoresteer.launch.config import Config
+from scoresteer.records.run import Run
+from scoresteer.settings.adaptation import TASKS
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
 from scoresteer.steering.sweep import Sweep
@@ -27,7 +30,14 @@ class Task(Protocol):
 
 
 def task_of(config: Config) -> Task:
-    return cast(Task, importlib.import_module(f"{__name__}.{config.task.replace('-', '_')}"))
+    name = "adaptation" if config.task in TASKS else config.task.replace("-", "_")
+    return cast(Task, importlib.import_module(f"{__name__}.{name}"))
+
+
+def prepared(config: Config, run: Run) -> Config:
+    """The config, completed by the task's `prepare(config, run)` if it has one. Every rank must call it."""
+    prepare = getattr(task_of(config), "prepare", None)
+    return ranks.first(lambda: prepare(config, run)) if prepare else config
 
 
 def build_model(config: Config, signature: Signature) -> nn.Module:

@@ -1,0 +1,36 @@
+"""How a frozen network learns of a condition that it was not built for."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scoresteer.networks.layers import zeroed
+
+HIDDEN = 64
+
+
+class Offsets(nn.Module):
+    """(label, vector) -> one (B, width) offset for each of the `widths`: zero at first, and always for null.
+
+    Each block has its own, which is learned from far fewer images than one that is added to the time
+    embedding and reaches the blocks through frozen layers. Under Adam, `rate` multiplies the learning rate.
+    """
+
+    def __init__(self, widths: Sequence[int], classes: int, vector: int, rate: float) -> None:
+        super().__init__()
+        self.widths, self.rate = list(widths), rate
+        self.label = zeroed(nn.Embedding(classes + 1, sum(widths), padding_idx=0)) if classes else None
+        self.vector = nn.Linear(vector, HIDDEN) if vector else None
+        self.spread = zeroed(nn.Linear(HIDDEN, sum(widths))) if vector else None
+
+    def forward(self, u: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        total = u.new_zeros(len(u), sum(self.widths))
+        if self.label is not None and "label" in given:
+            total = total + self.label(given["label"] + 1)
+        if self.vector is not None and self.spread is not None and "vector" in given:
+            vector = given["vector"].reshape(len(u), -1).to(u.dtype)
+            # Of the same total size as a one-hot label, whatever the vector's units.
+            features = F.normalize(F.silu(self.vector(vector.nan_to_num())), p=1)
+            total = total + self.spread(features) * ~vector[:, :1].isnan()
+        return (self.rate * total).split(self.widths, 1)

@@ -1,0 +1,60 @@
+"""A frozen Hugging Face vision model, on the hub or in a folder. timm's load the same way."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from scoresteer.errors import UserError, require
+from scoresteer.networks.frozen import Frozen
+
+# The image towers of two-tower models, by the start of their type's name, and the output that embeds.
+TOWERS = {
+    "clip": ("CLIPVisionModelWithProjection", "image_embeds"),
+    "siglip": ("SiglipVisionModel", "pooler_output"),
+}
+
+
+class Vision(Frozen):
+    """The model's `output` for images in [-1, 1], with its preprocessing made differentiable.
+
+    By default that is its embedding of the image: the pooled output, or the first token if it has no pooler.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, name: str, loader: str | None = None, output: str = "pooler_output") -> None:
+        super().__init__(name)
+        transformers = require("transformers", "pretrained")
+        with self.loading("vision model"):
+            if loader is None:
+                kind = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False).model_type
+                loader, output = TOWERS.get(kind.partition("_")[0], ("AutoModel", output))
+            self.model, report = getattr(transformers, loader).from_pretrained(
+                self.name,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                dtype=torch.float32,
+            )
+            if not all(key.startswith("pooler.") for key in report["missing_keys"]):
+                raise ValueError(f"it has no trained weights for its {output}")
+            processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+        if timm := getattr(processor, "data_config", None):
+            mean, std, self.side = timm["mean"], timm["std"], timm["input_size"][-1]
+        else:
+            size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
+            mean, std = processor.image_mean, processor.image_std
+            self.side = size.height or size.shortest_edge
+        self.register_buffer("mean", 2 * torch.tensor(mean).view(3, 1, 1) - 1)
+        self.register_buffer("std", 2 * torch.tensor(std).view(3, 1, 1))
+        self.output = None if report["missing_keys"] else output
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise UserError(
+                f"{self.name} takes images of 1 or 3 channels, not samples of shape {tuple(x.shape[1:])}."
+            )
+        x = interpolate(x, (self.side, self.side), mode="bilinear", antialias=x.shape[-1] > self.side)
+        outputs = self.model(pixel_values=(x - self.mean) / self.std)
+        return outputs[self.output].flatten(1) if self.output in outputs else outputs[0][:, 0]

@@ -1,0 +1,80 @@
+"""Settings of the modules that adapt a frozen model."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from scoresteer.errors import UserError
+from scoresteer.settings.section import Section
+
+TASKS = ("lora", "adapter", "controlnet", "ip-adapter")
+
+Targets = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
+    Field(min_length=1),
+]
+
+
+class Method(Section):
+    fade: PositiveFloat | Literal["auto"] | None = "auto"
+    """Above this noise level the strength falls as 1 / level. `auto` is 8 if the base predicts noise
+    and is not Stable Diffusion, and otherwise none."""
+
+
+class LoRA(Method):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 16
+    """Rank of each update."""
+    alpha: PositiveFloat | None = None
+    """The update is alpha / rank B A. By default alpha is the rank."""
+    targets: Targets | None = None
+    """Linear and convolution layers, by the ends of their names, with wildcards. Each backbone has
+    a default."""
+    condition_rate: PositiveFloat = 80.0
+    """How many times faster than the matrices the embeddings of new conditions learn."""
+    merged: bool = False
+    """The base's weights hold the update already. `export --merge` sets this."""
+
+
+class Residual(Method):
+    width: Annotated[int, Field(ge=1, le=4096)] = 32
+    """Channels of each adapter's bottleneck."""
+    targets: Targets | None = None
+    """The blocks that get an adapter, by the ends of their names, with wildcards. By default, all but
+    those of a U-Net's finest level."""
+    condition_rate: PositiveFloat = 10.0
+    """How many times faster than the matrices the embeddings of the conditions learn."""
+
+
+class ControlNet(Method):
+    control: Literal["auto", "shards", "edges", "lowres", "mask"] = "auto"
+    """Where controls come from. `auto` is the shards' own if they have any, and otherwise `edges`."""
+    factor: Annotated[int, Field(ge=2, le=64)] = 4
+    """How many times coarser than the image a `lowres` control is."""
+
+
+class IPAdapter(Method):
+    encoder: str = "facebook/dinov2-small"
+    """Hub id or folder of the frozen vision model."""
+    size: PositiveInt | None = None
+    """Side of the encoder's input. By default its own; for DINOv2, at most three times the image's."""
+
+
+def stacked(words: Any) -> list[tuple[str, float]]:
+    """(name, strength) for each NAME or NAME:STRENGTH."""
+    pairs = []
+    for word in words or ():
+        name, _, number = word.rpartition(":")
+        try:
+            pairs.append((name, checked(float(number))) if name else (word, 1.0))
+        except ValueError:
+            raise UserError(
+                f"--adapter {word}: write NAME, or NAME:STRENGTH with a finite number such as 0.5."
+            ) from None
+    return pairs
+
+
+def checked(strength: float) -> float:
+    if not abs(strength) < float("inf"):
+        raise UserError(f"The strength {strength:g} is not finite. 0 is the base, and 1 is as trained.")
+    return strength
