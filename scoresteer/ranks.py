@@ -1,6 +1,7 @@
 """Talk between ranks. Each function also works in a lone process."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+PATIENCE = timedelta(hours=6)  # rank 0 may be indexing terabytes; a rank that has died is noticed at once
 
 
 def rank() -> int:
@@ -26,7 +28,7 @@ def _hosts() -> Any:
 
 @cache
 def _gloo(world: Any) -> Any:
-    return world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+    return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def reduce(values: Tensor, largest: bool = False) -> Tensor:
@@ -77,6 +79,17 @@ def leading(function: Callable[[], T]) -> T:
 def share(n: int) -> Tensor:
     """This rank's run of the indices 0..n-1. The runs are in rank order, and one may be empty."""
     return torch.arange(n * rank() // count(), n * (rank() + 1) // count())
+
+
+def divide(function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    """`function(batch)`, which keeps its shape, of a batch that all ranks hold: each computes some rows."""
+    if not 1 < count() <= len(batch):
+        return function(batch)
+    rows = -(-len(batch) // count())
+    mine = function(batch[(rank() * rows + torch.arange(rows, device=batch.device)) % len(batch)])
+    parts = [torch.empty_like(mine, memory_format=torch.contiguous_format) for _ in range(count())]
+    dist.all_gather(parts, mine.contiguous())
+    return torch.cat(parts)[: len(batch)]
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -30,7 +30,9 @@ def tiny_shards(tmp_path_factory):
     from tests.support import CLASSES
 
     folder, labels = tmp_path_factory.mktemp("data"), np.arange(81) % 3
-    images = np.random.default_rng(0).integers(0, 100, (81, 8, 12, 3)) + 150 * np.eye(3)[labels][:, None, None]
+    images = (
+        np.random.default_rng(0).integers(0, 100, (81, 8, 12, 3)) + 150 * np.eye(3)[labels][:, None, None]
+    )
     np.savez(folder / "arrays.npz", images=images.astype(np.uint8), labels=labels)
     ss.pack(folder / "arrays.npz", folder / "shards", classes=CLASSES, validation=9, workers=0)
     return folder / "shards"

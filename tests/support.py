@@ -34,7 +34,9 @@ COMMAND = [sys.executable, "-m", "scoresteer"]
 
 def cli(*arguments):
     """Run a command in this process, and return its output. Errors are raised."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    handlers = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    }
     try:
         with contextlib.redirect_stdout(io.StringIO()) as output:
             status = app([str(argument) for argument in arguments], standalone_mode=False)

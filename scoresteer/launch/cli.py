@@ -1,11 +1,13 @@
 """The command line. Commands import torch only once their arguments have been checked."""
 
 import logging
+import signal
 import sys
 import time
 
 import typer
 
+from scoresteer import signals
 from scoresteer.errors import UserError
 from scoresteer.launch import cluster
 from scoresteer.launch.commands import (
@@ -19,7 +21,6 @@ from scoresteer.launch.commands import (
     submit,
     train,
 )
-from scoresteer.signals import Stopped
 
 app = typer.Typer(
     help="Train conditional score models, steer them, and learn which guidance is best.",
@@ -52,9 +53,13 @@ def main() -> None:
     log.propagate = False
     try:
         app(prog_name="scoresteer")
-    except Stopped as stop:
+    except signals.Stopped as stop:
         # Launchers kill every rank once one fails, so only rank 0, which has work left, says that it stopped.
         sys.exit(0 if cluster.rank() else 128 + stop.signal)
     except (UserError, OSError) as error:
-        time.sleep(GRACE if cluster.rank() else 0)
+        if cluster.rank():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            if signals.received == signal.SIGTERM:
+                sys.exit(1)
+            time.sleep(GRACE)
         sys.exit(f"Error{f' on rank {cluster.rank()}' if cluster.rank() else ''}: {error}")

@@ -60,7 +60,7 @@ def _pinned(run: Run) -> Iterator[dict[int, Path]]:
     """Hard links to the checkpoints, which outlast any pruning by the training job."""
     folder, links = run.nightly / "pinned", {}
     folder.mkdir(parents=True, exist_ok=True)
-    for step, path in run.checkpoints().items():
+    for path in run.checkpoints().values():
         with suppress(FileNotFoundError):  # pruned just now
             (folder / path.name).unlink(missing_ok=True)
             (folder / path.name).hardlink_to(path)

@@ -31,12 +31,13 @@ def schedule(run: Run, at: str) -> str:
         "ntasks": 1,
         "gpus-per-node": gpus,
         "time": config.nightly.time,
-        "output": "%j.log",
     }
-    script = slurm.script("nightly.sh.jinja", config.slurm, options, run=run.path, name=_job_name(run), at=at)
+    clear = ["scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}"]
+    queue = slurm.sbatch_command(run.nightly / "job.sh", "%j.log", f"--begin={at}")
+    script = slurm.script("nightly.sh.jinja", config.slurm, options, run=run.path, clear=clear, queue=queue)
     write_text(run.nightly / "job.sh", script)
-    slurm.run_command("scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}")
-    return slurm.sbatch(run.nightly / "job.sh", f"--begin={at}")
+    slurm.run_command(*clear)
+    return slurm.sbatch(queue)
 
 
 def cancel(run: Run) -> None:

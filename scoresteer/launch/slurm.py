@@ -27,9 +27,21 @@ def run_command(*command: str | Path) -> str:
     return done.stdout.strip()
 
 
-def sbatch(script: Path, *options: str) -> str:
-    """Submit the script, with its log beside it. Returns the job's id."""
-    return run_command("sbatch", "--parsable", f"--chdir={script.parent}", *options, script).partition(";")[0]
+def sbatch_command(script: Path, log_name: str, *options: str) -> list[str]:
+    """Submits the script with its log beside it, and prints the job's id.
+
+    The folder is an argument and no #SBATCH line, because a line cannot hold every name.
+    """
+    if "\\" in str(script):
+        raise UserError(
+            f"SLURM cannot write logs under {script.parent}: it drops backslashes. Rename the folder."
+        )
+    output = f"{str(script.parent).replace('%', '%%')}/{log_name}"
+    return ["sbatch", "--parsable", f"--output={output}", *options, str(script)]
+
+
+def sbatch(command: Sequence[str]) -> str:
+    return run_command(*command).partition(";")[0]
 
 
 def current_job() -> str | None:

@@ -39,9 +39,7 @@ def training_script(out: Path, runs: dict[Path, Config]) -> str:
             f"{settings.warning + SIGNAL_SLACK} s before the end. Raise it, or lower slurm.warning."
         )
     for member in runs.values():
-        parts = settings.nodes * per_node * member.trainer.accumulate_grad_batches
-        if member.data and member.data.batch_size % parts:
-            raise UserError(f"data.batch_size={member.data.batch_size} must divide into {parts} equal parts.")
+        member.check_batch(settings.nodes * per_node)
     options = {
         "job-name": slurm.plain_name(out.name),
         "array": f"0-{len(runs) - 1}" if len(runs) > 1 else None,
@@ -52,7 +50,6 @@ def training_script(out: Path, runs: dict[Path, Config]) -> str:
         "signal": f"USR1@{settings.warning}",
         "requeue": True,
         "open-mode": "append",
-        "output": "%A_%a.log" if len(runs) > 1 else "%j.log",
     }
     return slurm.script("train.sh.jinja", settings, options, runs=list(runs))
 
@@ -60,6 +57,8 @@ def training_script(out: Path, runs: dict[Path, Config]) -> str:
 def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     """Check every run, fetch what it needs, freeze its config, and queue the script. Returns the job's id."""
     slurm.run_command("sbatch", "--version")
+    script_path, log_name = Run(out).slurm / "job.sh", "%A_%a.log" if len(runs) > 1 else "%j.log"
+    command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
     for path, config in runs.items():
         run = Run(path)
         check_unchanged(run, config)
@@ -69,8 +68,8 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
         check_unchanged(Run(path), config, fetch(config))
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
-    write_text(script_path := Run(out).slurm / "job.sh", script)
-    job = slurm.sbatch(script_path, "--hold")  # until the status files are written, which the job writes too
+    write_text(script_path, script)
+    job = slurm.sbatch(command)
     try:
         for index, path in enumerate(runs):
             Run(path).update_status(

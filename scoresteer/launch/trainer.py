@@ -31,6 +31,7 @@ def make_trainer(
         logging.getLogger(name).setLevel(logging.WARNING)
     for advice in (
         "The `srun` command is available",
+        "`broadcast_buffers` is deprecated",  # its successor is missing from older torch
         r"`isinstance\(treespec, LeafSpec\)`",
         r"Found \d+ module\(s\) in eval mode",
         ".*(has zero length|Total length of)",

@@ -78,7 +78,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_lerp_(momenta, grads, 1 - beta)
         directions = torch._foreach_lerp(grads, momenta, beta)
         stacked = torch.cat([ranks.whole(d).reshape(-1, *group["matrix"]) for d in directions])
-        updates = orthogonalise(stacked).reshape(-1).split([p.numel() for p in params])
+        updates = ranks.divide(orthogonalise, stacked).reshape(-1).split([p.numel() for p in params])
         if group["weight_decay"]:
             torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
         shards = [

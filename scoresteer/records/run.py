@@ -44,7 +44,12 @@ class Run:
             raise UserError(
                 f"{self.path} is not a run: it has no run.json. Give the --out folder of `train`."
             )
-        identity = json.loads(self.identity.read_bytes())
+        try:
+            identity = json.loads(self.identity.read_bytes())
+        except ValueError as error:
+            raise UserError(
+                f"{self.identity} is damaged ({error}). Its checkpoints still open by their paths."
+            ) from None
         check_version(identity["format_version"], self.identity)
         return identity
 

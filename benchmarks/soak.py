@@ -1,0 +1,139 @@
+"""Hit a two-rank run with signals at seeded random moments, and compare it with a run that was left alone.
+
+    python benchmarks/soak.py --count 50
+
+Each life of the run gets one fault: SIGKILL, SIGTERM or SIGUSR1; to rank 0, rank 1 or both; while it starts,
+trains, saves or evaluates. It fails on a hang, on a lost checkpoint, and on any differing bit at the end.
+"""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import torch
+import typer
+
+from scoresteer.networks.checkpoints import read
+from scoresteer.records.run import Run
+
+SIGNALS, TARGETS = (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1), ("rank 0", "rank 1", "all")
+MOMENTS = ("save", "evaluation", "training", "start")
+PERIOD, PATIENCE = 10, 240  # steps between grids; seconds without an end that count as a hang
+
+
+def launch(data, run, steps):
+    job = [
+        f"data.path={data}",
+        "data.batch_size=8",
+        "model.transformer={width: 32, depth: 2, heads: 2, dropout: 0.1}",
+        f"trainer={{devices: 2, accelerator: cpu, max_steps: {steps}, log_every_n_steps: 1, enable_progress_bar: false}}",
+        f"evaluation={{n: 32, steps: 3, batch_size: 2, reference_size: 64, scales: [1, 2], every: {PERIOD}}}",
+        "checkpoint.every=4",
+        "wandb.mode=disabled",
+    ]
+    with (run.path.parent / f"{run.path.name}.log").open("a") as log:
+        command = [sys.executable, "-m", "scoresteer", "train", "demo", "--out", run.path, *job]
+        return psutil.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+
+def wait(condition, process):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert process.poll() is None, "the run ended before its fault; see its log"
+        assert time.monotonic() < deadline, "the run hangs"
+        time.sleep(0.0005)
+
+
+def reach(moment, run, process, rng):
+    """Return when this life of the run is at such a moment, as seen from its folder."""
+    born = time.time_ns()
+
+    def fresh(pattern):
+        try:
+            return [path for path in run.path.glob(pattern) if path.stat().st_mtime_ns > born]
+        except FileNotFoundError:  # renamed under our eyes
+            return []
+
+    wait(process.children, process)
+    if moment == "start":
+        time.sleep(rng.uniform(0.5, 4))
+    elif moment == "save":
+        wait(lambda: fresh("checkpoints/.*.partial"), process)
+    elif moment == "evaluation":  # after the first of two cells
+        wait(lambda: fresh("evaluations/*/scale-1.0.png"), process)
+    else:
+        wait(lambda: fresh("status.json"), process)
+        logged = len(run.history()) + rng.randrange(1, PERIOD)
+        wait(lambda: len(run.history()) >= logged, process)
+        time.sleep(rng.uniform(0, 0.02))
+
+
+def strike(data, run, steps, fault, rng):
+    number, target, moment = fault
+    before, process = max(run.checkpoints(), default=0), launch(data, run, steps)
+    try:
+        reach(moment, run, process, rng)
+        ranks = [process, process.children()[0]]
+        for victim in ranks if target == "all" else [ranks[int(target[-1])]]:
+            victim.send_signal(number)
+        process.wait(PATIENCE)
+        deadline = time.monotonic() + PATIENCE
+        while ranks[1].is_running() and ranks[1].status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline, "rank 1 hangs"
+            time.sleep(0.05)
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    after = max(run.checkpoints(), default=0)
+    assert after >= before and (not after or read(run.checkpoint(after))["step"] == after), (
+        "a checkpoint was lost"
+    )
+    if number != signal.SIGKILL:
+        trained = max((row["step"] for row in run.history()), default=0)
+        assert process.returncode == 128 + number and after == trained, "a polite stop lost work"
+    return after
+
+
+def soak(data, folder, count, seed):
+    rng, whole, faulty = random.Random(seed), Run(folder / "whole"), Run(folder / "faulty")
+    # The 36 kinds of fault, in an order in which any few cover every signal, target and moment.
+    kinds = [(SIGNALS[i % 3], TARGETS[(i + i // 12) % 3], MOMENTS[i % 4]) for i in range(36)]
+    faults = list(itertools.islice(itertools.cycle(kinds), count))
+    rng.shuffle(faults)
+    steps = (count // 2 + 3) * PERIOD
+    for fault in faults:
+        step = strike(data, faulty, steps, fault, rng)
+        print(f"{fault[0].name} to {fault[1]} during {fault[2]}: safe up to step {step}", flush=True)
+    for run in (faulty, whole):
+        assert launch(data, run, steps).wait(10 * PATIENCE) == 0
+    states = [
+        {k: v for k, v in read(run.checkpoint(steps)).items() if k in ("weights", "ema", "optimizer")}
+        for run in (faulty, whole)
+    ]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    scores = [
+        [(r.step, cell.scale, cell.distance) for r in run.results() for cell in r.cells]
+        for run in (faulty, whole)
+    ]
+    assert scores[0] == scores[1], "the evaluations differ"
+    return faults
+
+
+def main(count: int = 50, seed: int = 0, out: Path | None = None):
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := out or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        faults = soak("bundled:fashion-mnist", folder, count, seed)
+    print(
+        f"{count} faults, {dict(Counter(moment for *_, moment in faults))}: weights, average and optimiser are identical."
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,91 @@
+"""Real processes over gloo."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+
+import scoresteer as ss
+from benchmarks.soak import soak
+from scoresteer.files import cache_dir
+from scoresteer.records.run import Run
+from tests.support import (
+    assert_equal_to_rounding,
+    assert_identical,
+    cli,
+    curve,
+    final_state,
+    spawn,
+    train,
+    train_arguments,
+)
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=29371"]
+
+
+def figures(run):
+    return [
+        v
+        for result in run.results()
+        for cell in result.cells
+        for v in (cell.distance, cell.score, cell.agreement)
+    ]
+
+
+def assert_same_job(run, one):
+    assert_equal_to_rounding(run, one)
+    for key in ("train/loss", "train/gradient_norm", "val/loss"):
+        assert curve(run, key) == pytest.approx(curve(one, key), rel=1e-4)
+    assert figures(run) == pytest.approx(figures(one), rel=1e-3)
+
+
+def rewound(run, step):
+    for later, path in run.checkpoints().items():
+        if later > step:
+            path.unlink()
+    return run
+
+
+def test_two_ranks_equal_one_and_the_run_moves_to_one_and_to_four(tiny_shards, tiny_run, tmp_path):
+    run = Run(tmp_path)
+    spawn(*train_arguments(tiny_shards, run.path, "trainer.devices=2", "checkpoint.keep=9"))
+    assert_same_job(run, tiny_run)
+    train(tiny_shards, rewound(run, 4).path, "checkpoint.keep=9")
+    launcher = [*TORCHRUN, "--nproc-per-node=4", "-m", "scoresteer"]
+    done = spawn(*train_arguments(tiny_shards, rewound(run, 8).path), launcher=launcher)
+    assert "Resuming from step 8" in done.stderr and done.stdout.count("← best") == 1
+    assert_same_job(run, tiny_run)
+
+
+def test_fsdp_trains_scores_resumes_and_exports(tiny_shards, tiny_run, tmp_path):
+    run, job = (
+        Run(tmp_path / "run"),
+        ["trainer.devices=2", "trainer.strategy=fsdp", "execution.checkpoint_activations=true"],
+    )
+    spawn(*train_arguments(tiny_shards, run.path, *job))
+    assert_same_job(run, tiny_run)
+    resumed = rewound(Run(shutil.copytree(run.path, tmp_path / "resumed")), 8)
+    spawn(*train_arguments(tiny_shards, resumed.path, *job))
+    assert_identical(resumed, run)
+    cli("export", run.path, "--out", tmp_path / "export")
+    torch.testing.assert_close(ss.load(tmp_path / "export").state_dict(), final_state(run)["ema"])
+
+
+def test_three_ranks_score_as_one_from_a_cold_cache(tiny_run, tmp_path):
+    options = ["--reference-size", 50, "--batch-size", 4, "--json"]  # 13 samples: one rank has a chunk more
+    three = json.loads(
+        spawn("evaluate", tiny_run.path, "--out", tmp_path / "3", "--devices", 3, *options).stdout
+    )
+    for path in cache_dir("references").glob("*-50-*"):
+        path.unlink()
+    one = json.loads(cli("evaluate", tiny_run.path, "--out", tmp_path / "1", *options))
+    assert three["protocol"] == one["protocol"]
+    assert figures(Run(tmp_path / "3")) == pytest.approx(figures(Run(tmp_path / "1")), rel=1e-4)
+
+
+def test_a_short_soak(tiny_shards, tmp_path):
+    faults = soak(tiny_shards, tmp_path, count=4, seed=0)
+    assert len(faults) == 4
+    assert_identical(Run(tmp_path / "faulty"), Run(tmp_path / "whole"))

@@ -1,0 +1,94 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import scoresteer as ss
+from scoresteer.evaluation.grid import Grid
+from scoresteer.records.result import Result
+from scoresteer.settings.evaluation import Evaluation
+from scoresteer.steering.sweep import cfg_sweep
+from tests.support import CLASSES, cli, train
+
+SETTINGS = Evaluation(features="classifier", n=72, scales=[0, 1], batch_size=16)
+
+
+def figures(result):
+    return [value for cell in result.cells for value in (cell.distance, cell.score, cell.agreement)]
+
+
+@pytest.fixture
+def grid(tiny_shards):
+    return Grid(ss.ShardDataModule(tiny_shards), SETTINGS, torch.device("cpu"))
+
+
+def test_a_perfect_generator_wins_from_exactly_n_balanced_requests(grid, tiny_run, tmp_path):
+    images, labels = grid.data.images(torch.arange(72))
+    by_class, asked = [images[labels == k] / 127.5 - 1 for k in range(3)], {0: [], 1: []}
+
+    def generate(scale, index, wanted):  # scale 0 gives the wrong class
+        asked[scale] += zip(index.tolist(), wanted.tolist(), strict=True)
+        chosen = (wanted if scale else 0 * wanted).tolist()
+        return torch.stack(
+            [by_class[k][i // 3 % len(by_class[k])] for i, k in zip(index, chosen, strict=True)]
+        )
+
+    result = grid(replace(cfg_sweep(ss.load(tiny_run.path), SETTINGS), generate=generate), tmp_path)
+    assert asked[0] == asked[1] == [(i, i % 3) for i in range(72)]
+    collapsed, perfect = result.cells
+    assert result.best is perfect and perfect.distance < 0.02 * collapsed.distance
+    assert (collapsed.agreement, perfect.agreement) == pytest.approx((1 / 3, 1))
+    assert collapsed.score == pytest.approx(1, abs=0.01) and perfect.score > 2
+    sheet = np.asarray(Image.open(result.sheet(tmp_path, 1.0)))
+    assert sheet.reshape(3, -1, 3).mean(1).argmax(1).tolist() == [0, 1, 2] and result.rows == CLASSES
+
+
+def test_cells_are_kept_only_for_the_same_weights(grid, tiny_run, tmp_path):
+    first = grid(cfg_sweep(ss.load(tiny_run.path, step=8), SETTINGS), tmp_path)
+    assert grid(cfg_sweep(ss.load(tiny_run.path, step=8), SETTINGS), tmp_path) == first
+    assert figures(grid(cfg_sweep(ss.load(tiny_run.path), SETTINGS), tmp_path)) != figures(first)
+
+
+def test_evaluate_agrees_with_the_callback_at_any_batch_size(tiny_run, tmp_path):
+    result = Result(
+        **json.loads(cli("evaluate", tiny_run.path, "--out", tmp_path, "--batch-size", 5, "--json"))
+    )
+    assert result.protocol == tiny_run.latest_result().protocol and "scale - 1" in result.convention
+    assert figures(result) == pytest.approx(figures(tiny_run.latest_result()), rel=1e-4)
+
+
+def test_an_export_is_scored_against_the_data_that_is_given(tiny_shards, tiny_run, tmp_path):
+    cli("export", tiny_run.path, "--out", tmp_path / "export")
+    with pytest.raises(ss.UserError, match="give --data"):
+        cli("evaluate", tmp_path / "export", "--out", tmp_path)
+    result = Result(
+        **json.loads(cli("evaluate", tmp_path / "export", "--out", tmp_path, "--data", tiny_shards, "--json"))
+    )
+    assert figures(result) == pytest.approx(figures(tiny_run.latest_result()), rel=1e-4)
+
+
+def test_only_inception_figures_are_called_fid(run_copy):
+    table = cli("evaluate", run_copy.path, "--scales", "1,2")
+    assert "classifier distance" in table and "← best" in table and "FID" not in table
+    assert [cell.scale for cell in run_copy.latest_result().cells] == [1, 2, 3]
+
+
+def test_missing_features_stop_the_job_before_it_trains(tiny_shards, tmp_path):
+    with pytest.raises(ss.UserError, match=r"Inception weights from .*absent\.pth"):
+        train(
+            tiny_shards,
+            tmp_path / "run",
+            "evaluation.features=inception",
+            f"evaluation.weights={tmp_path}/absent.pth",
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(tiny_run):
+    page = tiny_run.report.read_text()
+    assert "&lt;b&gt;red&lt;/b&gt;" in page and "<b>" not in page
+    assert page.count("<img") == page.count('src="data:image/') == 5  # three plots, two sheets
+    assert f"the best scale is {tiny_run.latest_result().best.scale:g}" in page
