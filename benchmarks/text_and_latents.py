@@ -68,7 +68,8 @@ def text(out, settings):
 def latent(out, settings):
     """Small, since the VAE is slow on a CPU: 500 images of 32 pixels, whose latents are 4x4x4."""
     pack(out, 500, "--size", 32, "--autoencoder", "stabilityai/sd-vae-ft-mse")
-    train(out, "model.transformer.patch=1", "trainer.max_steps=1000", *settings)
+    recipe = ["model.transformer.patch=1", "optimizer.lr=5e-3", "optimizer.decay=0.5"]
+    train(out, *recipe, "trainer.max_steps=1000", *settings)
     scoresteer("sample", out / "run", "--out", out / "samples", "--n", 30, "--scale", 2)
     result = json.loads(scoresteer("evaluate", out / "run", "--scales", "0,2", "--n", 50, "--json"))
     print(json.dumps(result, indent=2))
