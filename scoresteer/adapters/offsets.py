@@ -20,14 +20,14 @@ class Offsets(nn.Module):
     def __init__(self, widths: Sequence[int], classes: int, vector: int, rate: float) -> None:
         super().__init__()
         self.widths, self.rate = list(widths), rate
-        self.label = zeroed(nn.Embedding(classes + 1, sum(widths), padding_idx=0)) if classes else None
+        self.label = zeroed(nn.Embedding(classes, sum(widths))) if classes else None
         self.vector = nn.Linear(vector, HIDDEN) if vector else None
         self.spread = zeroed(nn.Linear(HIDDEN, sum(widths))) if vector else None
 
     def forward(self, u: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, ...]:
         total = u.new_zeros(len(u), sum(self.widths))
         if self.label is not None and "label" in given:
-            total = total + self.label(given["label"] + 1)
+            total = total + self.label(given["label"].clamp(min=0)) * (given["label"] >= 0)[:, None]
         if self.vector is not None and self.spread is not None and "vector" in given:
             vector = given["vector"].reshape(len(u), -1).to(u.dtype)
             # Of the same total size as a one-hot label, whatever the vector's units.

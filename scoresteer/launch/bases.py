@@ -48,8 +48,8 @@ def open_base(config: Config) -> tuple[Opened, str]:
     return opened, verify(config, opened.model, config.base)
 
 
-def pin(config: Config, run: Run) -> tuple[Config, Opened]:
-    """The config with `base_step` and `base_digest`: the run's own if it resumes, or else the newest."""
+def pin(config: Config, run: Run) -> tuple[Config, nn.Module]:
+    """The config with `base_step` and `base_digest`, the run's own if it resumes; and that base."""
     if run.identity.exists() and run.checkpoints():
         earlier = run.describe()["config"]
         unset = [key for key in ("base_step", "base_digest") if getattr(config, key) is None]
@@ -60,4 +60,4 @@ def pin(config: Config, run: Run) -> tuple[Config, Opened]:
             _kept(opened.run, opened.step).parent.mkdir(exist_ok=True)
             _kept(opened.run, opened.step).hardlink_to(opened.run.checkpoint(opened.step))
     step = opened.step if opened.run else config.base_step
-    return config.model_copy(update={"base_step": step, "base_digest": found}), opened
+    return config.model_copy(update={"base_step": step, "base_digest": found}), opened.model

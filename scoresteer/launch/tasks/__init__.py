@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import torch
 from torch import nn
 
-from scoresteer import ranks
 from scoresteer.launch.config import Config
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
@@ -37,7 +36,7 @@ def task_of(config: Config) -> Task:
 def prepared(config: Config, run: Run) -> Config:
     """The config, completed by the task's `prepare(config, run)` if it has one. Every rank must call it."""
     prepare = getattr(task_of(config), "prepare", None)
-    return ranks.first(lambda: prepare(config, run)) if prepare else config
+    return prepare(config, run) if prepare else config
 
 
 def build_model(config: Config, signature: Signature) -> nn.Module:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from scoresteer import ranks
 from scoresteer.adapters import Adapted, Adapter, ControlNet, IPAdapter, LoRA, Residual
 from scoresteer.adapters.adapter import require_network
 from scoresteer.adapters.anatomy import pixel_shape
@@ -24,10 +25,13 @@ sweep = dsm.sweep
 
 def prepare(config: Config, run: Run) -> Config:
     """The config with its base pinned, and with what it leaves open about the data taken from the base."""
-    config, opened = pin(config, run)
+
+    def describe() -> tuple[Config, Signature, tuple[int, ...]]:
+        pinned, base = pin(config, run)
+        return pinned, _signature(base), pixel_shape(base)
+
+    config, own, (channels, *size) = ranks.first(describe)
     assert config.data is not None
-    base, own = require_network(opened.model), _signature(opened.model)
-    channels, *size = pixel_shape(base)
     implied = {"size": size, "channels": channels, "autoencoder": own.autoencoder}
     data = Data(**implied | config.data.model_dump(exclude_none=True))
     conditions = _conditions(config, data, own)
@@ -38,6 +42,7 @@ def prepare(config: Config, run: Run) -> Config:
 
 
 def _signature(base: Any) -> Signature:
+    require_network(base)
     plain = Signature(shape=base.shape, classes=base.classes, conditions=base.conditions)
     return getattr(base, "signature", plain)
 

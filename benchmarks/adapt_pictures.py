@@ -1,0 +1,43 @@
+"""How well a ControlNet or an IP-Adapter follows pictures that it never trained on.
+
+It samples for each held-out image of SHARDS, and again with the pictures shuffled among the samples. Classes
+are judged by the grid's classifier. RUN/followed.png has the real images, then both sets of samples.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import scoresteer as ss
+from scoresteer.evaluation.data import to_pixels
+from scoresteer.evaluation.features import load_features
+from scoresteer.evaluation.sheets import save_sheet
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("run", type=Path)
+parser.add_argument("shards")
+parser.add_argument("--scale", type=float, default=2)
+parser.add_argument("--n", type=int, default=500)
+arguments = parser.parse_args()
+
+data = ss.ShardDataModule(arguments.shards, batch_size=arguments.n)
+real, given, _ = data.on_after_batch_transfer(next(iter(data.val_dataloader())))
+model, judge = ss.load(arguments.run, device="cpu"), load_features("classifier", None, data, real.device)
+condition, rows = model.derive(real, {}), [to_pixels(real)]
+
+
+def agreement(images):
+    return (judge.extract(images)[1].argmax(1) == given["label"]).float().mean().item()
+
+
+print(f"{len(real)} real images: class {agreement(rows[0]):.1%}")
+for name, shift in {"own pictures": 0, "shuffled": 1}.items():
+    asked = {field: value.roll(shift, 0) for field, value in condition.items()}
+    rows.append(
+        to_pixels(model.decode(ss.sample(ss.steering.CFG(model, arguments.scale), len(real), asked, 10)))
+    )
+    [(figure, values)] = model.adherence(rows[-1] / 127.5 - 1, condition, real).items()
+    print(f"{name}: {figure} {values.mean():.3f}, class {agreement(rows[-1]):.1%}")
+sheet = torch.stack(rows)[:, :24]
+save_sheet(arguments.run / "followed.png", sheet, torch.ones(sheet.shape[:2], dtype=torch.bool))

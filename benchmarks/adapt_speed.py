@@ -1,0 +1,88 @@
+"""LoRA training on google/ddpm-cifar10-32, beside a plain diffusers and peft loop: images/s and peak memory.
+
+Both sides adapt the same layers at rank 16, in float32, each in a process of its own. The plain loop takes
+its batches from memory; ours streams the bundled shards and keeps a weight average.
+"""
+
+import argparse
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+
+import torch
+
+BASE = "google/ddpm-cifar10-32"
+WARMUP = 2
+
+
+def ours(batch, steps, layers):
+    import pytorch_lightning as pl
+
+    import scoresteer as ss
+    from scoresteer.launch.config import BUNDLED
+    from scoresteer.launch.data import open_data
+    from scoresteer.settings.data import Data
+
+    base, ends = ss.load(BASE), []
+    lora = ss.adapters.LoRA(base)
+    module = ss.Adaptation(ss.adapters.Adapted(base, lora), optimizer={"name": "adamw"})
+    clock = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+    silent = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    data = open_data(Data(path=BUNDLED, batch_size=batch, size=32, channels=3, conditions=[]))
+    trainer = pl.Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, callbacks=[clock], **silent)
+    trainer.fit(module, data)
+    return ends, lora.layers
+
+
+def theirs(batch, steps, layers):
+    import diffusers
+    import peft
+
+    unet = diffusers.UNet2DModel.from_pretrained(BASE).requires_grad_(False)
+    scheduler, ends = diffusers.DDPMScheduler.from_pretrained(BASE), []
+    unet = peft.get_peft_model(unet, peft.LoraConfig(r=16, lora_alpha=16, target_modules=layers)).train()
+    weights = [p for p in unet.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    for clean in torch.rand(steps, batch, 3, 32, 32) * 2 - 1:
+        noise, t = torch.randn_like(clean), torch.randint(1000, (batch,))
+        torch.nn.functional.mse_loss(unet(scheduler.add_noise(clean, noise, t), t).sample, noise).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.perf_counter())
+    return ends, layers
+
+
+def measure(arguments):
+    side = {"ours": ours, "theirs": theirs}[arguments.side]
+    ends, layers = side(arguments.batch, WARMUP + arguments.steps, arguments.layers)
+    seconds = statistics.median(b - a for a, b in pairwise(ends[WARMUP - 1 :]))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"rate": arguments.batch / seconds, "peak": peak, "layers": layers}))
+
+
+def compare():
+    results, layers = {}, []
+    for side in ("ours", "theirs"):
+        command = [sys.executable, *sys.argv, "--side", side, "--layers", *layers]
+        results[side] = result = json.loads(subprocess.check_output(command).splitlines()[-1])
+        layers = result["layers"]
+        print(f"{side}: {result['rate']:.2f} images/s, peak {result['peak']:.0f} MB")
+    speed, memory = (results["ours"][key] / results["theirs"][key] for key in ("rate", "peak"))
+    print(f"{speed:.2f}x the speed, {memory:.2f}x the memory")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--layers", nargs="*", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    measure(arguments) if arguments.side else compare()
