@@ -1,4 +1,4 @@
-"""Training speed of two one-thread ranks against one, on the demo's model and its global batch.
+"""Training speed of two one-thread ranks against one, on the demo's model, at equal global batch.
 
 python benchmarks/scaling.py
 """
@@ -12,12 +12,13 @@ import tempfile
 from scoresteer.records.run import Run
 
 
-def images_per_second(devices):
-    """The median over windows of ten steps, after the first."""
+def images_per_second(devices, batch):
+    """The median over windows of six steps, after the first."""
     job = [
         f"trainer.devices={devices}",
-        "trainer.max_steps=90",
-        "trainer.log_every_n_steps=10",
+        f"data.batch_size={batch}",
+        "trainer.max_steps=42",
+        "trainer.log_every_n_steps=6",
         "evaluation.every=0",
     ]
     with tempfile.TemporaryDirectory() as out:
@@ -26,12 +27,12 @@ def images_per_second(devices):
         speeds = [
             row["speed/images_per_second"] for row in Run(out).history() if "speed/images_per_second" in row
         ][1:]
-    print(
-        f"{devices} rank(s): {statistics.median(speeds):.0f} images/s ({min(speeds):.0f} to {max(speeds):.0f})"
-    )
-    return statistics.median(speeds)
+    median = statistics.median(speeds)
+    print(f"{devices} rank(s): {median:.0f} images/s ({min(speeds):.0f} to {max(speeds):.0f})")
+    return median
 
 
 if __name__ == "__main__":
-    one, two = images_per_second(1), images_per_second(2)
-    print(f"Two ranks are {two / one:.2f} times as fast.")
+    for batch in (64, 128):
+        one, two = images_per_second(1, batch), images_per_second(2, batch)
+        print(f"At batch {batch}, two ranks are {two / one:.2f} times as fast.")

@@ -33,7 +33,7 @@ def launch(data, run, steps):
         f"data.path={data}",
         "data.batch_size=8",
         "model.transformer={width: 32, depth: 2, heads: 2, dropout: 0.1}",
-        f"trainer={{devices: 2, accelerator: cpu, max_steps: {steps}, log_every_n_steps: 1, enable_progress_bar: false}}",
+        f"trainer={{devices: 2, accelerator: cpu, max_steps: {steps}, log_every_n_steps: 1}}",
         f"evaluation={{n: 32, steps: 3, batch_size: 2, reference_size: 64, scales: [1, 2], every: {PERIOD}}}",
         "checkpoint.every=4",
         "wandb.mode=disabled",
@@ -130,9 +130,8 @@ def main(count: int = 50, seed: int = 0, out: Path | None = None):
     with tempfile.TemporaryDirectory() as scratch:
         (folder := out or Path(scratch)).mkdir(parents=True, exist_ok=True)
         faults = soak("bundled:fashion-mnist", folder, count, seed)
-    print(
-        f"{count} faults, {dict(Counter(moment for *_, moment in faults))}: weights, average and optimiser are identical."
-    )
+    moments = dict(Counter(moment for *_, moment in faults))
+    print(f"{count} faults, {moments}: weights, average, optimiser and evaluations are identical.")
 
 
 if __name__ == "__main__":

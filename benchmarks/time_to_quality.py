@@ -55,7 +55,7 @@ def peer_network():
 
 
 def train_peer(images, labels, seconds, batch):
-    """DDPM loss, fused AdamW at 2e-3 with warm-up and cosine decay, and EMA; in its fastest precision and layout."""
+    """DDPM loss, fused AdamW at 2e-3 with cosine decay, and EMA; in its fastest precision and layout."""
     scheduler = diffusers.DDPMScheduler(**BETAS)
 
     def backward(network, bf16):

@@ -81,15 +81,24 @@ def share(n: int) -> Tensor:
     return torch.arange(n * rank() // count(), n * (rank() + 1) // count())
 
 
-def divide(function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
-    """`function(batch)`, which keeps its shape, of a batch that all ranks hold: each computes some rows."""
-    if not 1 < count() <= len(batch):
-        return function(batch)
-    rows = -(-len(batch) // count())
-    mine = function(batch[(rank() * rows + torch.arange(rows, device=batch.device)) % len(batch)])
-    parts = [torch.empty_like(mine, memory_format=torch.contiguous_format) for _ in range(count())]
-    dist.all_gather(parts, mine.contiguous())
-    return torch.cat(parts)[: len(batch)]
+def divide(function: Callable[[Tensor], Tensor], batches: list[Tensor]) -> list[Tensor]:
+    """`function` of each batch, which all ranks hold and whose shape it keeps. Each rank computes some rows.
+
+    One exchange serves all the batches. Those with fewer rows than ranks are computed whole.
+    """
+    split = {k: -(-len(batch) // count()) for k, batch in enumerate(batches) if 1 < count() <= len(batch)}
+    results = {k: function(batch) for k, batch in enumerate(batches) if k not in split}
+    if split:
+        parts = []
+        for k, rows in split.items():
+            mine = (rank() * rows + torch.arange(rows, device=batches[k].device)) % len(batches[k])
+            parts.append(function(batches[k][mine]).flatten())
+        own = torch.cat(parts)
+        gathered = own.new_empty(count(), len(own))
+        dist.all_gather(list(gathered), own)
+        for k, part in zip(split, gathered.split([len(part) for part in parts], 1), strict=True):
+            results[k] = part.reshape(-1, *batches[k].shape[1:])[: len(batches[k])]
+    return [results[k] for k in range(len(batches))]
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pytorch_lightning.loggers import WandbLogger
 from scoresteer.callbacks.mirror import grid_figures, log_grid
 from scoresteer.callbacks.preemption import vote
 from scoresteer.callbacks.step import EachStep
+from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.grid import Grid
 from scoresteer.lightning_modules.objective import record
@@ -42,6 +43,10 @@ class GuidanceGrid(EachStep):
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         if self.grid is None and self.settings.every:
             data = self.data or trainer.datamodule  # type: ignore[attr-defined]
+            if data is None:
+                raise UserError("GuidanceGrid needs real images: give it data=ShardDataModule(...).")
+            if self.sweep is cfg_sweep and data.info.conditions and not module.model.conditions:
+                raise UserError("The data has labels, so build the denoiser with classes=data.info.classes.")
             self.grid = Grid(data, self.settings, trainer.strategy.root_device, vote)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:

@@ -52,9 +52,7 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
     grid = GuidanceGrid(
         run.evaluations, data, partial(task.sweep, config), publish, **config.evaluation.model_dump()
     )
-    if (
-        config.evaluation.every
-    ):  # features that cannot be had must stop the job before it leaves anything behind
+    if config.evaluation.every:  # now, so that missing features stop the job before it writes anything
         grid.grid = Grid(data, config.evaluation, layout.device, vote)
 
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from scoresteer import ranks
 from scoresteer.networks.hardware import fast_dtype
 from scoresteer.settings.training import Optimizer
 
+BUCKET = 2**26  # weights that are gathered and orthogonalised at a time, which bounds the memory for it
 NARROWEST = 32  # a matrix with a shorter side is an input or output layer, where Muon loses
 
 
@@ -47,17 +48,16 @@ class Muon(torch.optim.Optimizer):
 
     def __init__(self, model: nn.Module, settings: Optimizer) -> None:
         hidden = hidden_matrices(model) if settings.name == "muon" else {}
-        groups = defaultdict(list)
+        groups, values = defaultdict(list), 0
         for p in filter(lambda p: p.requires_grad, model.parameters()):
             matrix = (len(p) // hidden[p], p.shape[1:].numel()) if p in hidden else None
-            groups[matrix, settings.weight_decay if p.ndim > 1 else 0.0].append(p)
-        super().__init__(
-            [
-                {"params": ps, "matrix": matrix, "weight_decay": decay}
-                for (matrix, decay), ps in groups.items()
-            ],
-            {"lr": settings.lr, "betas": settings.betas},
-        )
+            values += p.numel()
+            groups[matrix, values // BUCKET if matrix else 0, settings.weight_decay * (p.ndim > 1)].append(p)
+        keys = ("matrix", "bucket", "weight_decay")
+        described = [
+            {"params": params, **dict(zip(keys, key, strict=True))} for key, params in groups.items()
+        ]
+        super().__init__(described, {"lr": settings.lr, "betas": settings.betas})
         for group in self.param_groups:
             for p in group["params"]:
                 self.state[p]["momentum"] = torch.zeros_like(p)
@@ -66,24 +66,34 @@ class Muon(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        for group in self.param_groups:
-            if params := [p for p in group["params"] if p.grad is not None]:
-                with torch.no_grad():
-                    (self._muon if group["matrix"] else self._adamw)(params, group)
+        buckets = defaultdict(list)
+        with torch.no_grad():
+            for group in self.param_groups:
+                if not (params := [p for p in group["params"] if p.grad is not None]):
+                    continue
+                if group["matrix"]:
+                    buckets[group["bucket"]].append((params, group))
+                else:
+                    self._adamw(params, group)
+            for members in buckets.values():
+                updates = ranks.divide(orthogonalise, [self._directions(*member) for member in members])
+                for member, update in zip(members, updates, strict=True):
+                    self._descend(*member, update)
         return loss
 
-    def _muon(self, params: list[Tensor], group: dict[str, Any]) -> None:
+    def _directions(self, params: list[Tensor], group: dict[str, Any]) -> Tensor:
+        """The Nesterov momenta, as a stack of whole matrices."""
         grads: list[Any] = [p.grad for p in params]
         momenta, beta = [self.state[p]["momentum"] for p in params], group["betas"][0]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
         directions = torch._foreach_lerp(grads, momenta, beta)
-        stacked = torch.cat([ranks.whole(d).reshape(-1, *group["matrix"]) for d in directions])
-        updates = ranks.divide(orthogonalise, stacked).reshape(-1).split([p.numel() for p in params])
+        return torch.cat([ranks.whole(d).reshape(-1, *group["matrix"]) for d in directions])
+
+    def _descend(self, params: list[Tensor], group: dict[str, Any], stack: Tensor) -> None:
         if group["weight_decay"]:
             torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-        shards = [
-            ranks.shard_like(p, update.view(p.shape)) for p, update in zip(params, updates, strict=True)
-        ]
+        updates = stack.reshape(-1).split([p.numel() for p in params])
+        shards = [ranks.shard_like(p, part.view(p.shape)) for p, part in zip(params, updates, strict=True)]
         torch._foreach_add_(params, shards, alpha=-0.2 * group["lr"] * max(group["matrix"]) ** 0.5)
 
     def _adamw(self, params: list[Tensor], group: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from PIL import Image
 
@@ -10,6 +11,7 @@ import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
+from scoresteer.settings.model import UNet
 from scoresteer.steering.sweep import cfg_sweep
 from tests.support import CLASSES, cli, train
 
@@ -92,3 +94,19 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tiny_run):
     assert "&lt;b&gt;red&lt;/b&gt;" in page and "<b>" not in page
     assert page.count("<img") == page.count('src="data:image/') == 5  # three plots, two sheets
     assert f"the best scale is {tiny_run.latest_result().best.scale:g}" in page
+
+
+def test_data_module_and_callback_under_a_trainer_of_ones_own(tiny_shards, tmp_path):
+    def fit(**classes):
+        network = ss.networks.UNet((3, 8, 12), UNet(widths=[16], blocks=1), label=3)
+        callback = ss.GuidanceGrid(tmp_path, features="classifier", n=6, steps=1, scales=[1, 2], every=2)
+        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = pl.Trainer(accelerator="cpu", max_steps=3, callbacks=[callback], **options)
+        trainer.fit(ss.ConditionalDSM(ss.NetworkDenoiser(network, (3, 8, 12), **classes)), datamodule=data)
+
+    data = ss.ShardDataModule(tiny_shards, batch_size=4)
+    with pytest.raises(ss.UserError, match="classes="):
+        fit()
+    fit(classes=data.info.classes)
+    results = [Result.read(path) for path in sorted(tmp_path.glob("*.json"))]
+    assert [(result.step, len(result.cells)) for result in results] == [(2, 2), (3, 2)]

@@ -52,7 +52,8 @@ def test_a_mistake_is_one_line_and_needs_no_torch(tiny_shards, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_save_it(tmp_path, encoding):
-    text = "data:\r\n  path: données\r\nloss:\r\noptimizer: {lr: 1e-4}\r\ntrainer.max_time: 01:00:00\r\nslurm:\r\n  time: 4:00:00\r\n"
+    text = "data:\r\n  path: données\r\nloss:\r\noptimizer: {lr: 1e-4}\r\n"
+    text += "trainer.max_time: 01:00:00\r\nslurm:\r\n  time: 4:00:00\r\n"
     (tmp_path / "job.yaml").write_bytes(text.encode(encoding))
     config = build_config(read_keys(str(tmp_path / "job.yaml"), ["wandb.name=007: #1"]))
     assert (config.optimizer.lr, config.trainer.max_time, config.slurm.time) == (1e-4, 3600, "4:00:00")
