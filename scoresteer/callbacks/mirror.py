@@ -62,9 +62,10 @@ def _start(run: Run, settings: Wandb, job: str) -> Any:
     if settings.mode == "auto" and os.environ.get("WANDB_MODE", "online") == "online":
         with harmless("looking for a login"):
             online = wandb.login(prompt=False, verify=False)
-    offline: Any = "disabled" if os.environ.get("WANDB_MODE") == "disabled" else "offline"
+    offline = "disabled" if os.environ.get("WANDB_MODE") == "disabled" else "offline"
     name, suffix = settings.name or run.path.name, "" if job == "train" else f"-{job}"
-    for mode in ["online", offline] if online else [offline]:
+    modes: list[Any] = ["online", offline] if online else [offline]
+    for mode in modes:
         with harmless(f"starting {mode}"):
             experiment = wandb.init(
                 **settings.model_dump(include={"project", "entity", "tags"}),

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from scoresteer import ranks
 from scoresteer.callbacks.step import EachStep
 from scoresteer.evaluation.progress import console
-from scoresteer.lightning_modules.objective import record
+from scoresteer.lightning_modules.objective import logging_period, record
 from scoresteer.records.run import Run
 
 STATUS_SECONDS, LINE_SECONDS = 5.0, 30.0
@@ -74,7 +74,7 @@ class Monitor(EachStep):
         now, done = time.monotonic(), module.progress >= 1
         seconds = now - self.window[0]
         speed = (self.step - self.window[1]) * module.samples_per_step / seconds
-        if self.due(trainer.log_every_n_steps) or done:
+        if self.due(logging_period(trainer)) or done:
             wait = ranks.most(self.waited / seconds)  # the slowest loader sets the pace
             record(trainer, {"speed/images_per_second": speed, "speed/data_wait": wait}, self.step)
             self.window, self.waited, self.speed = (now, self.step), 0.0, speed
@@ -100,4 +100,5 @@ class Monitor(EachStep):
         if not self.bar.disable:
             self.bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self.on_train_end()

@@ -33,5 +33,5 @@ class Deadline(Timer):
         remaining = self.time_remaining()
         trainer.should_stop = remaining is not None and remaining <= 0
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any, **kwargs: Any) -> None:
-        trainer.should_stop = module.progress >= 1
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        trainer.should_stop = pl_module.progress >= 1

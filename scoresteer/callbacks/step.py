@@ -11,10 +11,10 @@ class EachStep(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self.step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         if trainer.global_step != self.step:
             self.step = trainer.global_step
-            self.on_step(trainer, module)
+            self.on_step(trainer, pl_module)
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
         raise NotImplementedError

@@ -32,12 +32,12 @@ def prior(denoiser: Denoiser, t: Tensor, randomness: Randomness) -> Tensor:
 
 def resolve(denoiser: Denoiser, request: Request, n: int) -> Condition:
     """A checked condition of n rows, from tensors, class names or indices, or prompts; one, or n of them."""
-    if isinstance(request, int | str):
-        request = [request]  # type: ignore[assignment]
-    if isinstance(request, Sequence):
-        words = all(isinstance(item, str) for item in request)
-        request = denoiser.read([str(item) for item in request]) if words else torch.tensor(request)
-    condition = apply(torch.atleast_1d, request)
+    given = [request] if isinstance(request, int | str) else request
+    if isinstance(given, Sequence):
+        words = all(isinstance(item, str) for item in given)
+        condition = denoiser.read([str(item) for item in given]) if words else torch.tensor(given)
+    else:
+        condition = apply(torch.atleast_1d, given)
     for name, value in fields(condition).items():
         if len(value) not in (1, n):
             raise UserError(f"The {name} condition has {len(value)} rows. Give one, or one per sample ({n}).")

@@ -33,7 +33,7 @@ class Layout:
 
 def rank() -> int:
     """This process's rank, known before the ranks meet."""
-    return int(os.environ.get("RANK") or (os.environ.get("SLURM_PROCID", 0) if _srun_tasks() > 1 else 0))
+    return int(os.environ.get("RANK") or (os.environ["SLURM_PROCID"] if _srun_tasks() > 1 else 0))
 
 
 @contextmanager

@@ -26,6 +26,10 @@ Losses = tuple[
 ]  # (B,) figures, "loss" among them; and each one's noise fraction
 
 
+def logging_period(trainer: Any) -> int:
+    return trainer.log_every_n_steps or 50  # a barebones Trainer has none, and NaN must still be noticed
+
+
 def record(trainer: Trainer, metrics: dict[str, Any], step: int) -> None:
     """Log on the axis of optimiser steps, which neither accumulation nor a resume disturbs."""
     for logger in trainer.loggers:
@@ -112,7 +116,7 @@ class Objective(LightningModule):
         optimizer.step(closure=optimizer_closure)
         self.average.update(step)
         self.progress = self.budget.spent(step)
-        if step % (self.trainer.log_every_n_steps or 50) == 0 or self.progress >= 1:
+        if step % logging_period(self.trainer) == 0 or self.progress >= 1:
             self.latest = self.meters["train"].read("train")  # the only wait for the device
             _require(math.isfinite(self.latest["train/loss"]), step)
             record(self.trainer, self.latest | {"train/lr": rate}, step)
@@ -152,8 +156,12 @@ class Objective(LightningModule):
 
 def _unpack(batch: Any) -> tuple[Tensor, Condition, Tensor | None]:
     """x, the condition, and the samples' indices if the loader gives them."""
-    x, condition, index, *_ = (*([batch] if isinstance(batch, Tensor) else batch), None, None)
-    return x, condition, index
+    parts: list[Any] = [*batch, None, None] if isinstance(batch, list | tuple) else [batch, None, None]
+    if not (isinstance(parts[0], Tensor) and parts[0].is_floating_point()):
+        raise UserError(
+            "A batch should be x or (x, condition), where x is a float tensor of about unit scale."
+        )
+    return parts[0], parts[1], parts[2]
 
 
 def _seed_dropout_layers(seed: int, device: torch.device) -> None:

@@ -45,7 +45,7 @@ def _explain(section: type[BaseModel], error: ErrorDetails) -> str:
         nested = [a for a in (annotation, *get_args(annotation)) if type(a) is type(Section)]
         if not nested:
             break
-        section = nested[0]  # type: ignore[assignment]
+        section = nested[0]
     key = ".".join(path)
     match error["type"]:
         case "extra_forbidden":

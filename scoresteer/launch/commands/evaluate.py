@@ -42,7 +42,7 @@ def evaluate(
     changes = shared.given(Evaluation, locals())
     how = shared.steering(locals(), changes)
     stack = stacked(adapter)
-    with cluster.joined(Trainer(devices=devices)) as layout:
+    with cluster.joined(Trainer.given({"devices": devices})) as layout:
         from scoresteer.launch.evaluating import evaluate_model
 
         result, run = evaluate_model(model, step, changes, data, out, layout.device, how, stack)

@@ -36,24 +36,19 @@ def nightly(
         return
     from scoresteer.launch import scheduling
 
-    jobs = {}
+    jobs, at = {}, at or "02:00"
     for run in found:
-        jobs[str(run.path)] = job = (
-            scheduling.cancel(run) if cancel else scheduling.schedule(run, at or "02:00")
-        )
-        if not json:
-            print(
-                f"{run.path}: "
-                + (f"job {job} runs at {at or '02:00'}, and queues the next night." if job else "cancelled.")
-            )
-    if json:
-        print(jsonlib.dumps(jobs))
+        if cancel:
+            scheduling.cancel(run)
+        jobs[str(run.path)] = None if cancel else scheduling.schedule(run, at)
+    lines = [f"{run}: job {job} runs at {at}." if job else f"{run}: cancelled." for run, job in jobs.items()]
+    print(jsonlib.dumps(jobs) if json else "\n".join(lines))
 
 
 def _score(runs: list[Run], devices: str, as_json: bool) -> None:
     entries: list[dict[str, Any]] = []
     failures = []
-    with cluster.joined(Trainer(devices=devices)) as layout:
+    with cluster.joined(Trainer.given({"devices": devices})) as layout:
         from scoresteer.launch.nightly import describe, score_new
 
         for run in runs:

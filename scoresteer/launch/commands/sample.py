@@ -53,7 +53,7 @@ def sample(
     stack, strength = adaptation.stacked(adapter), adaptation.checked(strength)
     if scale is not None and not 0 <= scale < float("inf"):
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
-    with cluster.joined(Trainer(devices=devices)) as layout:
+    with cluster.joined(Trainer.given({"devices": devices})) as layout:
         from scoresteer.launch.sampling import write_samples
 
         asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
