@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from scoresteer.errors import UserError
 from scoresteer.launch.slurm import run_command
+from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
 
 if TYPE_CHECKING:
@@ -70,17 +71,17 @@ def joined(settings: Trainer) -> Iterator[Layout]:
 
 
 def _gpus(settings: Trainer) -> int:
-    import torch
-
+    with heavy_imports():
+        import torch
     return 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
 
 
 @contextmanager
 def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["torch.device"]:
+    gpus = _gpus(settings)
     import torch
     import torch.distributed as dist
 
-    gpus = _gpus(settings)
     if gpus < per_node and (gpus or settings.accelerator in ("cuda", "gpu")):
         raise UserError(
             f"{per_node} rank(s) per node need as many GPUs, but this process sees {gpus}. Lower "

@@ -7,6 +7,7 @@ import typer
 
 from scoresteer.launch import cluster
 from scoresteer.launch.commands import options as shared
+from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.adaptation import stacked
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import Trainer
@@ -43,8 +44,8 @@ def evaluate(
     how = shared.steering(locals(), changes)
     stack = stacked(adapter)
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
-        from scoresteer.launch.evaluating import evaluate_model
-
+        with heavy_imports():
+            from scoresteer.launch.evaluating import evaluate_model
         result, run = evaluate_model(model, step, changes, data, out, layout.device, how, stack)
     if cluster.rank() == 0:
         shared.show_result(result, run.report, json)

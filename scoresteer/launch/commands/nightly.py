@@ -9,6 +9,7 @@ import typer
 from scoresteer.errors import UserError
 from scoresteer.launch import cluster
 from scoresteer.launch.commands.options import Devices, Json, Runs
+from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.run import Run, find_runs
 from scoresteer.settings.job import Trainer
 
@@ -49,8 +50,8 @@ def _score(runs: list[Run], devices: str, as_json: bool) -> None:
     entries: list[dict[str, Any]] = []
     failures = []
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
-        from scoresteer.launch.nightly import describe, score_new
-
+        with heavy_imports():
+            from scoresteer.launch.nightly import describe, score_new
         for run in runs:
             try:
                 entries += score_new(run, layout.device)

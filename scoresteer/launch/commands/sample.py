@@ -9,6 +9,7 @@ import typer
 from scoresteer.errors import UserError
 from scoresteer.launch import cluster
 from scoresteer.launch.commands import options as shared
+from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings import adaptation
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.job import Trainer
@@ -54,8 +55,8 @@ def sample(
     if scale is not None and not 0 <= scale < float("inf"):
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
-        from scoresteer.launch.sampling import write_samples
-
+        with heavy_imports():
+            from scoresteer.launch.sampling import write_samples
         asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
         asked |= {
             "control": control or [],

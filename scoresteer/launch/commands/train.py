@@ -8,6 +8,7 @@ from scoresteer.launch import cluster
 from scoresteer.launch.commands.options import ConfigName, Json, Overrides, RunOut, show_result
 from scoresteer.launch.config import build_config, read_keys
 from scoresteer.launch.resume import check_unchanged
+from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.run import Run
 
 
@@ -17,8 +18,8 @@ def train(config: ConfigName, out: RunOut, overrides: Overrides = None, json: Js
     resolved, run = build_config(read_keys(config, overrides or ())), Run(out)
     check_unchanged(run, resolved)
     with cluster.joined(resolved.trainer) as layout:
-        from scoresteer.launch import training
-
+        with heavy_imports():
+            from scoresteer.launch import training
         result = training.train(resolved, run, layout)
     if cluster.rank() == 0:
         show_result(result, run.report, json)
