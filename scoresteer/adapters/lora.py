@@ -115,4 +115,4 @@ class LoRA(Adapter):
         """Add the updates to the weights of a network like the base's."""
         for name, (a, b) in self.matrices().items():
             weight = network.get_parameter(f"{name}.weight")
-            weight += (b.flatten(1) @ a.flatten(1)).view(weight.shape)
+            weight.add_((b.flatten(1) @ a.flatten(1)).view(weight.shape))

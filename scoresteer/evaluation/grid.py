@@ -2,82 +2,28 @@
 
 import json
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from scoresteer import ranks
-from scoresteer.adapters.adapted import Adapted, adapted_in
-from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.adapters.adapted import adapted_in
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
-from scoresteer.evaluation.data import RealData, choose, to_pixels
+from scoresteer.evaluation.data import RealData, to_pixels
 from scoresteer.evaluation.features import Features, load_features
 from scoresteer.evaluation.progress import Poll, carry_on, in_step
 from scoresteer.evaluation.reference import Reference, reference
+from scoresteer.evaluation.requests import Requests, adapted_requests, requests
 from scoresteer.evaluation.sheets import preview_layout, save_sheet
 from scoresteer.files import write_json
 from scoresteer.networks.weights import digest
 from scoresteer.records.result import Cell, Protocol, Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import Sweep
-
-
-@dataclass(frozen=True)
-class Requests:
-    """What the n samples are asked to be. It is the same at every scale."""
-
-    labels: Tensor  # (n,), with -1 for none
-    condition: Callable[[Tensor], Condition]  # of the samples with these indices
-    adherence: Callable[[Tensor, Tensor, Condition], dict[str, Tensor]] = (
-        lambda *_: {}
-    )  # (index, images, ...)
-
-
-def requests(data: RealData, wanted: tuple[str, ...], n: int) -> Requests:
-    """Labels take turns, so that classes are balanced. Other conditions are those of random real samples."""
-    if not wanted:
-        return Requests(torch.full((n,), -1), lambda index: None)
-    if wanted == ("label",):
-        labels = torch.arange(n) % len(data.info.classes)
-        return Requests(labels, lambda index: labels[index])
-    real = choose(data.info.count, n)
-    labels = torch.cat([data.images(part)[1] for part in real.split(256)])
-
-    def condition(index: Tensor) -> Condition:
-        found = fields(data.conditions(real[index])) | {"label": labels[index]}
-        if missing := [name for name in wanted if name not in found]:
-            raise UserError(f"The model is conditioned on {missing[0]!r}, which this data does not give.")
-        return {name: found[name] for name in wanted}
-
-    return Requests(labels, condition)
-
-
-def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
-    """Pictures are those of random real samples."""
-    plain = tuple(name for name in wanted if name not in model.pictures)
-    if not model.pictures:
-        return requests(data, plain, n)
-    real = choose(data.info.count, n)
-
-    def pixels(index: Tensor) -> Tensor:
-        return data.images(real[index])[0].to(model.device) / 127.5 - 1
-
-    def condition(index: Tensor) -> Condition:
-        given = {name: value.to(model.device) for name, value in fields(data.conditions(real[index])).items()}
-        given |= {"label": labels[index]} | model.derive(pixels(index), given)
-        return {name: given[name] for name in wanted}
-
-    labels = torch.cat([data.images(part)[1] for part in real.split(256)])
-    return Requests(
-        labels,
-        condition,
-        lambda index, images, y: model.adherence(images / 127.5 - 1, fields(y), pixels(index)),
-    )
 
 
 class Grid:
@@ -187,7 +133,10 @@ class Grid:
             adherence = {
                 name: torch.cat([part[name] for part in followed]).mean().item() for name in followed[0]
             }
-            figures = scores.model_dump() | {"adherence": adherence, "seconds": time.perf_counter() - start}
+            figures: dict[str, Any] = scores.model_dump() | {
+                "adherence": adherence,
+                "seconds": time.perf_counter() - start,
+            }
             result.cells.append(Cell(scale=scale, strength=strength, **figures))
             result.cells.sort(key=lambda cell: (cell.strength, cell.scale))
             result.rows = [self.data.info.classes[label] for label in rows]

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from scoresteer import ranks
-from scoresteer.adapters import Adapted, read_lora
+from scoresteer.adapters import Adapted, Adapter, read_lora
 from scoresteer.adapters.adapter import require_network
 from scoresteer.datamodules.images import read_image
 from scoresteer.errors import UserError
@@ -26,31 +26,36 @@ from scoresteer.settings.model import Signature
 PICTURES = {"control": "--control", "control_map": "--control-map", "prompt_image": "--prompt-image"}
 
 
-def _read(name: str, step: int | None = None) -> Opened | None:
-    """One of our models, with its signature and weights in place of the model. None for anyone else's."""
+class _Saved(NamedTuple):
+    """One of our models, not yet built."""
+
+    config: Config
+    signature: Signature
+    weights: dict[str, Tensor]
+    step: int
+    run: Run | None
+
+
+def _read(name: str, step: int | None = None) -> _Saved | None:
+    """None for anyone else's model or LoRA."""
     path = Path(name).expanduser()
-    if not (Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".ckpt"):
+    ours = Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".ckpt"
+    stored, run = read_stored(name, step) if ours else (None, None)
+    if stored is None:
         return None
-    stored, run = read_stored(name, step)
-    assert stored is not None
-    config, parts = (
-        Config(**(run.describe() if run else stored)["config"]),
-        (stored["signature"], stored["ema"]),
-    )
-    return Opened(parts, config, stored["step"], run, run.results() if run else [])
+    config = Config(**(run.describe() if run else stored)["config"])
+    return _Saved(config, Signature(**stored["signature"]), stored["ema"], stored["step"], run)
 
 
-def _adapter(name: str, saved: Any, base: Any, base_name: str) -> Adapted:
+def _adapter(name: str, saved: _Saved | None, base: Any, base_name: str | None) -> Adapter:
     if saved is None:
-        return Adapted(base, read_lora(base, name))
-    if saved.config.task not in TASKS:
-        raise UserError(
-            f"--adapter {name} was trained as `{saved.config.task}`. Give one of: {', '.join(TASKS)}."
-        )
+        return read_lora(base, name)
+    if (task := saved.config.task) not in TASKS:
+        raise UserError(f"--adapter {name} was trained as `{task}`. Give one of: {', '.join(TASKS)}.")
     verify(saved.config, base, f"For {name}, {base_name}")
-    model = adaptation.build(saved.config, Signature(**saved.model[0]), base)
-    copy_into(trained_state(model), saved.model[1])
-    return model
+    model = adaptation.build(saved.config, saved.signature, base)
+    copy_into(trained_state(model), saved.weights)
+    return model.stack[0]
 
 
 def open_stack(
@@ -66,19 +71,20 @@ def open_stack(
     if own and own.config.task in TASKS:
         saved, adapters, config = [own, *saved], [(name, 1.0), *adapters], own.config
     else:  # a base that has trained on is opened where the adapter left it
-        pinned = step or (saved[0] and saved[0].config.base_step) or (own and own.step)
-        config = Config(base=name, base_step=pinned)
+        pinned = saved[0].config.base_step if saved[0] and step is None else None
+        config = Config(base=name, base_step=pinned or (own.step if own else None))
     opened = ranks.leading(lambda: open_base(config)[0])
-    base, origin = require_network(opened.model), []
-    members = [_adapter(n, s, base, str(config.base)) for (n, _), s in zip(adapters, saved, strict=True)]
-    for member, (_, strength) in zip(members, adapters, strict=True):
-        member.stack[0].strength = strength
-        weights = {str(k): weight for k, weight in enumerate(member.stack[0].weights())}
-        origin.append(f"{digest(weights)}:{strength:g}")
-    model = Adapted(base, *(member.stack[0] for member in members), classes=members[0].classes)
-    model.origin, first = origin, saved[0] or replace(opened, results=())
-    prepare_for_sampling(model, str(first.config.trainer.precision) if first.config else "auto", device)
-    return replace(first, model=model)
+    base, stack, origin = require_network(opened.model), [], []
+    for (other, strength), stored in zip(adapters, saved, strict=True):
+        stack.append(adapter := _adapter(other, stored, base, config.base))
+        adapter.strength = strength
+        origin.append(f"{digest({str(k): w for k, w in enumerate(adapter.weights())})}:{strength:g}")
+    model = Adapted(base, *stack, classes=saved[0].signature.labels if saved[0] else ())
+    model.origin, opened = origin, replace(opened, model=model, results=())
+    if first := saved[0]:
+        opened = Opened(model, first.config, first.step, first.run, first.run.results() if first.run else ())
+    prepare_for_sampling(model, str(opened.config.trainer.precision) if opened.config else "auto", device)
+    return opened
 
 
 def read_pictures(model: Adapted | None, asked: dict[str, list[str]]) -> dict[str, Tensor]:

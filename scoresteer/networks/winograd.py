@@ -1,8 +1,8 @@
 """Frozen 3x3 convolutions with a quarter of the multiplications, on CPUs (Lavin and Gray, 2016).
 
 Each 4x4 tile of the output is A^T [(G w G^T) * (B^T d B)] A, for the 6x6 tile d of the input. Over a batch
-that is a sparse map, 36 matrix products and another sparse map. Frozen weights are transformed only once,
-and the backward pass is the same three steps transposed, so it needs no saved activation.
+that is a sparse map, 36 matrix products and another sparse map. With frozen weights the backward pass is
+the same three steps transposed, so it needs no saved activation.
 """
 
 from functools import lru_cache
@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity; they round less than the usual 0, +-1, +-2
 PIXELS = 8192  # at a time, to stay in the cache
-FEWEST_TILES = 16  # below this, reading the four times larger kernel costs more than it saves
-CHANNELS = range(64, 513)  # narrower layers gain nothing, and wider ones would take gigabytes
-
-_kernels = WeakIdKeyDictionary()  # by weight, so that copies of a model which share it share its transform
+FEWEST_TILES = 32  # below this, transforming the kernel costs more than it saves
+CHANNELS = range(64, 513)  # narrower layers gain nothing, and wider ones' kernels fall out of the cache
 
 
 def _powers(count: int) -> Tensor:
     """(6, count): evaluates a polynomial with that many coefficients at the points."""
     finite = torch.tensor(POINTS, dtype=torch.float64)[:, None] ** torch.arange(count)
     return torch.cat([finite, torch.eye(count)[-1:]])
+
+
+_KERNEL = torch.kron(_powers(3), _powers(3)).float()
 
 
 class _Sparse(NamedTuple):
@@ -63,19 +63,15 @@ def _maps(shape: tuple[int, int, int], side: int) -> tuple[_Sparse, _Sparse]:
     )
 
 
-def _kernel(weight: Tensor) -> Tensor:
-    """(36, inputs, outputs): G w G^T, computed again only if the weight has changed."""
-    stamp = weight.data_ptr(), weight._version
-    if _kernels.get(weight, (None,))[0] != stamp:
-        both = torch.kron(_powers(3), _powers(3)).float()
-        _kernels[weight] = stamp, torch.einsum("pk,oik->pio", both, weight.detach().flatten(2)).contiguous()
-    return _kernels[weight][1]
-
-
 class _Convolve(torch.autograd.Function):
+    """`sides` is (6, 4) for the convolution, and (4, 6) for its transpose."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Tensor, sides: tuple[int, int]) -> Tensor:
-        ctx.transposed, parts = (kernel.mT, sides[::-1]), []
+    def forward(ctx: Any, x: Tensor, weight: Tensor, sides: tuple[int, int]) -> Tensor:
+        ctx.transposed, parts = (weight, sides[::-1]), []
+        # G w G^T as (36, inputs, outputs). To keep it would take four times the weights' memory.
+        kernel = torch.bmm(_KERNEL.expand(len(weight), -1, -1), weight.flatten(2).mT).transpose(0, 1)
+        kernel = kernel.mT if sides[0] == 6 else kernel
         for part in x.permute(0, 2, 3, 1).split(max(1, PIXELS // x.shape[2:].numel())):
             shape = part.shape[:3]
             tiles = _maps(shape, sides[0])[0] @ part.contiguous().flatten(0, 2)
@@ -84,7 +80,7 @@ class _Convolve(torch.autograd.Function):
         return (torch.cat(parts) if len(parts) > 1 else parts[0]).permute(0, 3, 1, 2).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Convolve.apply(gradient, *ctx.transposed), None, None
 
 
@@ -92,12 +88,12 @@ class WinogradConv2d(nn.Conv2d):
     """An ordinary convolution, except in float32 on a CPU while its weight is frozen."""
 
     def forward(self, x: Tensor) -> Tensor:
-        tiles = (x.shape[2] // 4) * (x.shape[3] // 4)
+        tiles = len(x) * (x.shape[2] // 4) * (x.shape[3] // 4)
         plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        worth = tiles > 1 and len(x) * tiles >= FEWEST_TILES and not torch.compiler.is_compiling()
+        worth = tiles >= FEWEST_TILES and not torch.compiler.is_compiling()
         if self.weight.requires_grad or not (plain and worth):
             return super().forward(x)
-        output = _Convolve.apply(x, _kernel(self.weight), (6, 4))
+        output = _Convolve.apply(x, self.weight, (6, 4))
         return output if self.bias is None else output.add_(self.bias[:, None, None])
 
 
@@ -112,4 +108,4 @@ def accelerate(network: nn.Module) -> nn.Module:
             and layer.out_channels in CHANNELS
         ):
             layer.__class__ = WinogradConv2d
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last)

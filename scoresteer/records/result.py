@@ -94,7 +94,8 @@ class Result(Record):
 
     @property
     def best(self) -> Cell:
-        return min(self.cells, key=lambda cell: cell.distance)
+        """The nearest to the data, of those with their adapters on: strength 0 is there for comparison."""
+        return min(self.cells, key=lambda cell: (cell.strength == 0, cell.distance))
 
     @computed_field  # type: ignore[prop-decorator]
     @property

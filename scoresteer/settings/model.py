@@ -72,6 +72,11 @@ class Signature(Section):
         """The signature for a data module's `info`."""
         return cls(**{name: getattr(info, name) for name in cls.model_fields})
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, if they are a condition."""
+        return self.classes if "label" in self.conditions else ()
+
     def sizes(self) -> dict[str, int]:
         """The class count, vector length and text width, for the conditions in use."""
         sizes = {"label": len(self.classes), "vector": self.vector_dim, "text": self.text_dim}

@@ -14,8 +14,8 @@ trainer:
   val_check_interval: 2000
 evaluation:
   features: classifier
-  scales: [1, 2, 4, 6]
-  n: 200
+  scales: [1.5, 3, 6]
+  n: 100
   steps: 10
 checkpoint:
   every: 250

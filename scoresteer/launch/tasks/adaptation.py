@@ -32,7 +32,7 @@ def prepare(config: Config, run: Run) -> Config:
 
     config, own, (channels, *size) = ranks.first(describe)
     assert config.data is not None
-    implied = {"size": size, "channels": channels, "autoencoder": own.autoencoder}
+    implied: dict[str, Any] = {"size": size, "channels": channels, "autoencoder": own.autoencoder}
     data = Data(**implied | config.data.model_dump(exclude_none=True))
     conditions = _conditions(config, data, own)
     if "text" in conditions and own.text_encoder:
@@ -88,7 +88,7 @@ def _check_data(config: Config, data: Signature, base: Signature) -> None:
 
 
 def _adapter(config: Config, data: Signature, base: Any) -> Adapter:
-    classes, vector = data.classes if "label" in data.conditions else (), data.vector_dim
+    classes, vector = data.labels, data.vector_dim
     match config.task:
         case "lora":  # it leaves to the base what the base knows
             known = "label" in base.conditions and set(classes) <= set(base.classes)
@@ -109,8 +109,7 @@ def build(config: Config, signature: Signature, base: Any = None) -> Adapted:
     if isinstance(base, StableDiffusion):  # it is fine-tuned at other sizes than its own
         base.shape = (base.shape[0], *signature.shape[1:])
     _check_data(config, signature, own.model_copy(update={"shape": base.shape}))
-    classes = signature.classes if "label" in signature.conditions else ()
-    return Adapted(base, _adapter(config, signature, base), classes=classes)
+    return Adapted(base, _adapter(config, signature, base), classes=signature.labels)
 
 
 def objective(config: Config, model: Adapted, **options: Any) -> "Objective":

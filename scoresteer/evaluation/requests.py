@@ -1,0 +1,67 @@
+"""The conditions that the grid asks of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from scoresteer.adapters.adapted import Adapted
+from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.errors import UserError
+from scoresteer.evaluation.data import RealData, choose
+
+
+@dataclass(frozen=True)
+class Requests:
+    """What the n samples are asked to be. It is the same at every scale."""
+
+    labels: Tensor  # (n,), with -1 for none
+    condition: Callable[[Tensor], Condition]  # of the samples with these indices
+    # (indices, their uint8 images, their condition) -> (B,) figures of how well it was followed
+    adherence: Callable[[Tensor, Tensor, Condition], dict[str, Tensor]] = lambda *_: {}
+
+
+def _real(data: RealData, n: int) -> tuple[Tensor, Tensor]:
+    """The indices and labels of n random real samples."""
+    real = choose(data.info.count, n)
+    return real, torch.cat([data.images(part)[1] for part in real.split(256)])
+
+
+def requests(data: RealData, wanted: tuple[str, ...], n: int) -> Requests:
+    """Labels take turns, so that classes are balanced. Other conditions are those of random real samples."""
+    if not wanted:
+        return Requests(torch.full((n,), -1), lambda index: None)
+    if wanted == ("label",):
+        labels = torch.arange(n) % len(data.info.classes)
+        return Requests(labels, lambda index: labels[index])
+    real, labels = _real(data, n)
+
+    def condition(index: Tensor) -> Condition:
+        found = fields(data.conditions(real[index])) | {"label": labels[index]}
+        if missing := [name for name in wanted if name not in found]:
+            raise UserError(f"The model is conditioned on {missing[0]!r}, which this data does not give.")
+        return {name: found[name] for name in wanted}
+
+    return Requests(labels, condition)
+
+
+def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
+    """Pictures are those of random real samples."""
+    if not model.pictures:
+        return requests(data, wanted, n)
+    real, labels = _real(data, n)
+
+    def pixels(index: Tensor) -> Tensor:
+        return data.images(real[index])[0].to(model.device) / 127.5 - 1
+
+    def condition(index: Tensor) -> Condition:
+        given = {name: value.to(model.device) for name, value in fields(data.conditions(real[index])).items()}
+        given |= {"label": labels[index]} | model.derive(pixels(index), given)
+        return {name: given[name] for name in wanted}
+
+    return Requests(
+        labels,
+        condition,
+        lambda index, images, y: model.adherence(images / 127.5 - 1, fields(y), pixels(index)),
+    )
