@@ -63,7 +63,7 @@ def reach(moment, run, process, rng):
 
     wait(process.children, process)
     if moment == "start":
-        time.sleep(rng.uniform(0.5, 4))
+        time.sleep(rng.uniform(0, 4))
     elif moment == "save":
         wait(lambda: fresh("checkpoints/.*.partial"), process)
     elif moment == "evaluation":  # after the first of two cells

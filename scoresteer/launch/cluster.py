@@ -4,6 +4,7 @@ All three end in torchrun's environment variables, which is the only form that t
 """
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from scoresteer.settings.job import Trainer
 if TYPE_CHECKING:
     import torch
 
+HELD = (signal.SIGUSR1, signal.SIGTERM)
 PARENT = "SCORESTEER_PARENT"  # in ranks that rank 0 started, its process id
 
 
@@ -60,6 +62,7 @@ def joined(settings: Trainer) -> Iterator[Layout]:
         if not launcher and per_node > 1:
             children = _start_ranks(per_node)
         if PARENT in os.environ:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD)
             threading.Thread(target=_follow_parent, daemon=True).start()
         with _process_group(settings, nodes * per_node, per_node) as device:
             yield Layout(nodes, per_node, device)
@@ -134,9 +137,12 @@ def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:
         RANK="0", LOCAL_RANK="0", GROUP_RANK="0", WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
     )
     command, env = [sys.executable, *sys.orig_argv[1:]], {**os.environ, PARENT: str(os.getpid())}
+    # A new rank inherits this block, which holds stop signals back until it has its handlers.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)
     children = [
         subprocess.Popen(command, env=env | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(1, count)
     ]
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
     threading.Thread(target=_follow_children, args=(children,), daemon=True).start()
     return children
 
