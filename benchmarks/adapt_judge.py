@@ -17,39 +17,40 @@ from scoresteer.files import cache_dir
 from scoresteer.networks.vision import Vision
 from scoresteer.records.run import Run
 
-SIDE, EXAMPLES = 112, 1000
+EXAMPLES, DECAY = 1000, 1e-2
 
 
 class Judge:
     def __init__(self, data):
         self.vision = Vision("facebook/dinov2-small")
-        self.vision.side = SIDE
-        path = cache_dir("judges") / f"{data.info.fingerprint}.pt"
+        path = cache_dir("judges") / f"dinov2-small-{data.info.fingerprint}.pt"
         if not path.exists():
-            torch.save(self.fit(data), path)
-        self.weights, self.accuracy = torch.load(path)
-
-    def embed(self, x):
-        return F.pad(F.normalize(torch.cat([self.vision(part) for part in x.split(16)])), (0, 1), value=1)
-
-    def fit(self, data):
-        images, labels = data.images(choose(data.info.count, EXAMPLES))
-        features = self.embed(images / 127.5 - 1)
-        weights = torch.zeros(features.shape[1], len(data.info.classes), requires_grad=True)
-        optimizer = torch.optim.LBFGS([weights], max_iter=200, line_search_fn="strong_wolfe")
+            images, labels = data.images(choose(data.info.count, EXAMPLES))
+            held_out = map(data.on_after_batch_transfer, data.val_dataloader())
+            tests = zip(*((self.embed(x), y["label"]) for x, y, _ in held_out), strict=True)
+            torch.save((self.embed(images / 127.5 - 1), labels, *map(torch.cat, tests)), path)
+        features, labels, tests, answers = torch.load(path)
+        self.mean, self.std = features.mean(0), features.std(0)
+        self.weights = torch.zeros(features.shape[1], len(data.info.classes), requires_grad=True)
+        optimizer = torch.optim.LBFGS([self.weights], max_iter=200, line_search_fn="strong_wolfe")
 
         def loss():
             optimizer.zero_grad()
-            (value := F.cross_entropy(features @ weights, labels) + 5e-5 * weights.square().sum()).backward()
+            value = F.cross_entropy(self.logits(features), labels) + DECAY * self.weights.square().sum()
+            value.backward()
             return value
 
         optimizer.step(loss)
-        self.weights = weights.detach()
-        held_out = map(data.on_after_batch_transfer, data.val_dataloader())
-        return self.weights, torch.cat([self(x) == y["label"] for x, y, _ in held_out]).float().mean().item()
+        self.accuracy = (self.logits(tests).argmax(1) == answers).float().mean().item()
+
+    def embed(self, x):
+        return torch.cat([self.vision(part) for part in x.split(4)])
+
+    def logits(self, features):
+        return (features - self.mean) / self.std @ self.weights
 
     def __call__(self, x):
-        return (self.embed(x) @ self.weights).argmax(1)
+        return self.logits(self.embed(x)).argmax(1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How well a ControlNet or an IP-Adapter follows pictures that it never trained on.
 
-It samples for each held-out image of SHARDS, and again with the pictures shuffled among the samples. Classes
+It samples for the first images of HELD_OUT, and again with the pictures shuffled among the samples. Classes
 are judged by the grid's classifier. RUN/followed.png has the real images, then both sets of samples.
 """
 
@@ -16,19 +16,20 @@ from scoresteer.evaluation.sheets import save_sheet
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
-parser.add_argument("shards")
+parser.add_argument("shards", help="labelled shards, for the classifier")
+parser.add_argument("held_out", help="shards of other images of the same classes")
 parser.add_argument("--scale", type=float, default=2)
-parser.add_argument("--n", type=int, default=500)
+parser.add_argument("--n", type=int, default=256)
 arguments = parser.parse_args()
 
-data = ss.ShardDataModule(arguments.shards, batch_size=arguments.n)
-real, given, _ = data.on_after_batch_transfer(next(iter(data.val_dataloader())))
+pixels, labels = ss.ShardDataModule(arguments.held_out).images(torch.arange(arguments.n))
+data, real = ss.ShardDataModule(arguments.shards), pixels / 127.5 - 1
 model, judge = ss.load(arguments.run, device="cpu"), load_features("classifier", None, data, real.device)
-condition, rows = model.derive(real, {}), [to_pixels(real)]
+condition, rows = model.derive(real, {}), [pixels]
 
 
 def agreement(images):
-    return (judge.extract(images)[1].argmax(1) == given["label"]).float().mean().item()
+    return (judge.extract(images)[1].argmax(1) == labels).float().mean().item()
 
 
 print(f"{len(real)} real images: class {agreement(rows[0]):.1%}")

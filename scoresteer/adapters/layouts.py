@@ -87,14 +87,16 @@ def read_lora(base: Any, name: str | Path) -> LoRA:
         a, b = (factor.weight.requires_grad_(False).zero_() for factor in lora.factors[layer])
         own = len(parts["A"])  # a lower rank is padded with zeros
         a[:own], b[:, :own] = parts["A"].view(a[:own].shape), parts["B"].view(b[:, :own].shape)
-        patterns = (config.get("alpha_pattern") or {}).items()
-        stated = next(
-            (v for p, v in patterns if re.fullmatch(rf"(.*\.)?({p})", layer)), config.get("lora_alpha")
-        )
-        b *= parts.get("alpha", own if stated is None else stated) / own ** (
-            0.5 if config.get("use_rslora") else 1
-        )
+        b *= _ratio(config, layer, own, parts.get("alpha"))
     return lora
+
+
+def _ratio(config: dict[str, Any], layer: str, rank: int, alpha: Tensor | None) -> float:
+    """alpha / rank, with alpha from the layer's own tensor, or else from peft's config, or else the rank."""
+    patterns = (config.get("alpha_pattern") or {}).items()
+    stated = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
+    found = next(value for value in (alpha, *stated, config.get("lora_alpha"), rank) if value is not None)
+    return float(found) / (rank**0.5 if config.get("use_rslora") else rank)
 
 
 def _lora_file(name: str) -> Path:
