@@ -2,9 +2,9 @@
 
     python -m benchmarks.steering_azula
 
-Each side gets as many particles as fit the budget. azula also gets its best schedule, steps and twist for
-each problem, chosen on other seeds; ours runs at its defaults. The error is the root mean square, over seeds,
-of the largest error in a mode's weight.
+Each side gets as many particles as fit the budget, and its best step count for each problem, chosen on other
+seeds. azula also gets its best schedule and twist. The error is the root mean square, over seeds, of the
+largest error in a mode's weight.
 """
 
 import itertools
@@ -21,7 +21,8 @@ import scoresteer as ss
 from benchmarks.steering_problems import problems
 from scoresteer.steering.exact import HalfSpace, Tilt
 
-BUDGET = 0.1  # seconds
+BUDGET = 0.25  # seconds
+STEPS = (12, 24, 48)
 Draw = Callable[[int, int], torch.Tensor]  # (particles, seed) -> samples
 
 
@@ -48,8 +49,8 @@ def theirs(tilt: Tilt, schedule, steps: int, tempered: bool, n: int, seed: int) 
     return sampler(sampler.init((n, *tilt.mixture.shape)))
 
 
-def ours(tilt: Tilt, proposal: str, n: int, seed: int) -> torch.Tensor:
-    return ss.steering.smc(tilt.mixture, tilt.reward, n=n, seed=seed, proposal=proposal).samples
+def ours(tilt: Tilt, proposal: str, steps: int, n: int, seed: int) -> torch.Tensor:
+    return ss.steering.smc(tilt.mixture, tilt.reward, n=n, seed=seed, steps=steps, proposal=proposal).samples
 
 
 def measure(tilt: Tilt, draw: Draw, seeds: range) -> tuple[float, int, float]:
@@ -59,10 +60,11 @@ def measure(tilt: Tilt, draw: Draw, seeds: range) -> tuple[float, int, float]:
         start = time.process_time()
         return draw(n, seed), time.process_time() - start
 
-    n = 2048
-    for _ in range(3):
-        n = max(16, round(n * BUDGET / timed(n, 0)[1]))
-    samples, seconds = zip(*(timed(n, seed) for seed in seeds), strict=True)
+    n, runs = round(4096 * BUDGET / timed(4096, 0)[1]), []
+    for seed in seeds:  # each run corrects the next one's size
+        runs.append(timed(n, seed))
+        n = round(n * BUDGET / runs[-1][1])
+    samples, seconds = zip(*runs, strict=True)
     error = torch.tensor([tilt.error(x) for x in samples]).square().mean().sqrt().item()
     return error, n, sum(seconds) / len(seconds)
 
@@ -73,11 +75,13 @@ def main() -> None:
     print("|---" * 6 + "|")
     for dimensions in (2, 16):
         for name, tilt in problems(dimensions).items():
-            choices = itertools.product((VPSchedule(), RectifiedSchedule()), (12, 24, 64), (False, True))
-            peers = [partial(theirs, tilt, *choice) for choice in choices]
-            peer = min(peers, key=lambda draw: measure(tilt, draw, range(100, 104))[0])
-            draws = (peer, partial(ours, tilt, "base"), partial(ours, tilt, "guided"))
-            results = [measure(tilt, draw, range(20)) for draw in draws]
+            choices = itertools.product((VPSchedule(), RectifiedSchedule()), STEPS, (False, True))
+            sides = [[partial(theirs, tilt, *choice) for choice in choices]]
+            sides += [
+                [partial(ours, tilt, proposal, steps) for steps in STEPS] for proposal in ("base", "guided")
+            ]
+            best = [min(side, key=lambda draw: measure(tilt, draw, range(100, 103))[0]) for side in sides]
+            results = [measure(tilt, draw, range(16)) for draw in best]
             cells = [f"{error:.4f} ({n} in {seconds:.2f} s)" for error, n, seconds in results]
             ratios = [f"{results[0][0] / error:.1f}" for error, *_ in results[1:]]
             print(f"| {name}, {dimensions}-D |", " | ".join(cells + ratios), "|", flush=True)

@@ -81,10 +81,10 @@ class Steering(Section):
     """The most proposals per sample, on average."""
     starts: PositiveInt = 8
     """Candidates for each sample's starting noise, chosen among in proportion to h."""
-    rollouts: PositiveInt = 32
-    """Rollouts per step that estimate h, when a reward is given."""
-    rollout_steps: PositiveInt = 8
-    """Steps of each rollout."""
+    rollouts: PositiveInt = 64
+    """Candidates at each step when a reward is given, each with one rollout that estimates its h."""
+    rollout_steps: PositiveInt = 6
+    """The most steps of a rollout."""
 
     @model_validator(mode="after")
     def _fits_the_method(self) -> Self:

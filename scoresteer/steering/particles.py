@@ -119,16 +119,20 @@ class Particles(SDE):
             return self.positions
         direction = randomness.fork("direction").normal((clean[0].numel(), 1)).to(clean)
         along = (clean.reshape(*self.potential.shape, -1) @ direction)[..., 0]
-        strips = self.positions // (4 * math.isqrt(self.size))
-        strips = torch.empty_like(strips).scatter_(1, self.potential.argsort(1), strips)
-        return (strips + along / (4 * along.abs().amax(1, keepdim=True) + 1e-30).double()).argsort(1)
+        spread, mean = torch.std_mean(self.potential, 1, keepdim=True)
+        strips = ((self.potential - mean) * (math.sqrt(self.size) / 16 / (spread + 1e-30))).floor()
+        return (strips + along / (4 * along.abs().amax(1, keepdim=True) + 1e-30)).argsort(1)
 
     def resample(self, order: Tensor, randomness: Randomness) -> Tensor:
         """The rows that go on. Resampled groups share their mean weight, which so stays the estimate of Z."""
-        log_weights, low = self.log_weights.gather(1, order), (self.ess < self.threshold * self.size)[:, None]
-        offset = randomness.fork("resample").uniform()
-        order = torch.where(low, order.gather(1, systematic(log_weights, offset, self.size)), order)
-        self.log_weights = torch.where(low, log_mean_exp(log_weights)[:, None], log_weights)
+        self.log_weights, low = (
+            self.log_weights.gather(1, order),
+            self.ess[:, None] < self.threshold * self.size,
+        )
+        if low.is_cuda or low.any():  # on a GPU, asking would cost more than resampling
+            chosen = systematic(self.log_weights, randomness.fork("resample").uniform(), self.size)
+            order = torch.where(low, order.gather(1, chosen), order)
+            self.log_weights = torch.where(low, log_mean_exp(self.log_weights)[:, None], self.log_weights)
         self.potential, self.ancestors = self.potential.gather(1, order), self.ancestors.gather(1, order)
         self.value = self.value.gather(1, order)
         return flat(order, self.size)

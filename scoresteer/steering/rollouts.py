@@ -1,7 +1,8 @@
 """Doob's h-transform with h estimated by Monte Carlo, with no training and no gradient.
 
-The transformed denoiser is E[psi(X_0) X_0 | x_t] / E[psi(X_0) | x_t], for psi = exp(r / temperature). By
-Tweedie's formula (Efron, 2011), that is D + (sigma^2 / alpha) grad log h. Rollouts of the base estimate it.
+The transformed kernel is p(x_s | x_t) h(s, x_s) / h(t, x_t). Each step draws candidates from the base,
+estimates each one's h by psi = exp(r / temperature) at the end of a rollout, and keeps one in proportion
+(Li et al., 2024).
 """
 
 import torch
@@ -11,17 +12,19 @@ from scoresteer.diffusion.conditions import Condition, take
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, prior
-from scoresteer.diffusion.solvers import SDE, Denoise
+from scoresteer.diffusion.solvers import SDE, Denoise, transition
 from scoresteer.errors import UserError
 from scoresteer.steering.guide import Steered
 from scoresteer.steering.population import (
     Result,
     check_counts,
+    flat,
     log_mean_exp,
     populations,
     repeat,
     rewards,
     slices,
+    systematic,
 )
 from scoresteer.steering.reward import RewardLike, as_reward
 
@@ -36,8 +39,8 @@ def doob_monte_carlo(
     *,
     condition: Request = None,
     steps: int = 32,
-    rollouts: int = 32,
-    rollout_steps: int = 8,
+    rollouts: int = 64,
+    rollout_steps: int = 6,
     starts: int = 8,
     batch_size: int | None = None,
 ) -> Result:
@@ -55,7 +58,7 @@ def doob_monte_carlo(
         y, streams = take(pool.condition, slice(None, None, starts)), pool.randomness.split(starts)
         solver = Rollouts(model, y, temperature, rollouts, rollout_steps, size)
         x = prior(model, times[0], streams)
-        weights.append(solver.roll(x, times, pool.condition, streams)[1])
+        weights.append(solver.roll(x, times, pool.condition, streams))
         x = pool.choose(x, _or_even(weights[-1].view(-1, starts)), model.guide.name)
         samples.append(integrate(model, x, times, y, solver, pool.randomness))
         reached = reached or bool(rewards(model, samples[-1], y, size).isfinite().any())
@@ -73,10 +76,7 @@ def _or_even(log_weights: Tensor) -> Tensor:
 
 
 class Rollouts(SDE):
-    """The reverse SDE of D + sum_j (w_j - 1 / M) X_j, for M rollouts X_j with normalised weights w_j.
-
-    Taking away their plain mean cancels most of the rollouts' noise and discretisation error.
-    """
+    """A step of the reverse SDE, chosen among `count` candidates by rollouts of at most `depth` steps."""
 
     def __init__(
         self,
@@ -91,10 +91,8 @@ class Rollouts(SDE):
         self.model, self.condition, self.temperature = model, repeat(condition, count), temperature
         self.count, self.depth, self.batch_size = count, depth, batch_size
 
-    def roll(
-        self, x: Tensor, times: Tensor, condition: Condition, streams: Randomness
-    ) -> tuple[Tensor, Tensor]:
-        """X_0 given x, and log psi(X_0)."""
+    def roll(self, x: Tensor, times: Tensor, condition: Condition, streams: Randomness) -> Tensor:
+        """log psi(X_0), for one X_0 given each x."""
         ends = torch.cat(
             [
                 integrate(
@@ -108,13 +106,17 @@ class Rollouts(SDE):
                 for rows in slices(len(x), self.batch_size)
             ]
         )
-        return ends, rewards(self.model, ends, condition, self.batch_size) / self.temperature
+        return rewards(self.model, ends, condition, self.batch_size) / self.temperature
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
-        clean = denoise(x, t)
-        u = self.schedule.fraction(t) * torch.linspace(1, 0, self.depth + 1, dtype=t.dtype)
-        copies, streams = x.repeat_interleave(self.count, 0), randomness.split(self.count)
-        ends, log_weights = self.roll(copies, self.schedule.time(u / (1 - u)), self.condition, streams)
-        weights = _or_even(log_weights.view(-1, self.count)).softmax(1).to(x) - 1 / self.count
-        shift = (weights[:, None] @ ends.view(len(x), self.count, -1)).view_as(x)
-        return super().step(lambda x, t: clean + shift, x, t, s, randomness)
+        mean, deviation = transition(self.schedule, x, self.extrapolate(denoise(x, t), t, s), t, s)
+        if s == 0:
+            return mean
+        streams = randomness.split(self.count)
+        candidates = mean.repeat_interleave(self.count, 0) + deviation * streams.normal(x.shape[1:])
+        u_t, u_s = self.coordinates(t)[0], self.coordinates(s)[0]
+        depth = max(1, min(self.depth, round(u_s / (u_t - u_s))))  # never finer than the sampler itself
+        u = torch.linspace(u_s, 0, depth + 1, dtype=t.dtype)
+        log_h = self.roll(candidates, self.schedule.time(u / (1 - u)), self.condition, streams)
+        chosen = systematic(_or_even(log_h.view(-1, self.count)), randomness.fork("choice").uniform(), 1)
+        return candidates[flat(chosen, self.count)]

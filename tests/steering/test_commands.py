@@ -38,13 +38,20 @@ def parts(tiny_shards, tmp_path_factory):
         "data.conditions=[]",
         "evaluation.every=0",
         "model.transformer.patch=2",
+        "optimizer.lr=0.015",
         *longer,
     )
-    longer = (*longer, "evaluation.every=30", "optimizer.lr=0.01")
+    longer = (*longer, "evaluation.every=30", "optimizer.lr=0.001")
     for preset in ("classifier", "predictor"):
         train_guide(preset, base.path, folder / preset, *longer)
     train_guide(
-        "learned-h", base.path, folder / "h", f"reward={folder / 'predictor'}", "h.labels=all", *longer
+        "learned-h",
+        base.path,
+        folder / "h",
+        f"reward={folder / 'predictor'}",
+        "h.labels=all",
+        *longer,
+        "optimizer.lr=0.01",
     )
     paths = {name: folder / name for name in ("base", "classifier", "predictor", "h")}
     return SimpleNamespace(**paths, rewards=folder / "rewards.py", early=base.checkpoint(30))
@@ -75,7 +82,7 @@ def share_blue(images):
         "best-of-n --reward {rewards}:black_box",
         "smc --reward {rewards}:black_box",
         "smc --reward {predictor} --label blue --option proposal=guided --option particles=8",
-        "doob --reward {rewards}:black_box --option rollouts=8 --option rollout_steps=2",
+        "doob --reward {rewards}:black_box --option rollouts=8 --option rollout_steps=4",
         "doob --guide {h} --label blue --scale 2",
     ],
 )
@@ -225,3 +232,27 @@ def test_a_classifier_from_another_schedule_or_class_set(parts, tiny_shards, tmp
     model.classes = CLASSES[::-1]
     with pytest.raises(ss.UserError, match="another class set"):
         ss.steering.ClassifierGuidance(model, ss.load(parts.classifier))
+
+
+def test_guides_of_a_latent_model(parts, tiny_shards, tmp_path):
+    """The classifier reads noisy latents; the predictor and rewards read the decoder's pixels."""
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=4).save_pretrained(tmp_path / "vae")
+    quick = ("trainer.max_steps=2", "evaluation.every=0")
+    base = train(
+        tiny_shards,
+        tmp_path / "base",
+        f"data.autoencoder={tmp_path}/vae",
+        "model.transformer.patch=2",
+        *quick,
+    )
+    for preset, shape in (("classifier", (4, 4, 6)), ("predictor", (3, 8, 12))):
+        guide = train_guide(preset, base.path, tmp_path / preset, *quick)
+        assert ss.load(guide.path).shape == shape
+        assert draw(guide.path, tmp_path / f"by-{preset}", n=2)[0].shape == (2, 3, 8, 12)
+    line = words("--method reward-gradient --reward {rewards}:blue --scale", parts)
+    plain, blue = (draw(base.path, tmp_path / str(scale), *line, scale)[0] for scale in (0, 30))
+    assert ((blue - plain)[:, 2].mean((1, 2)) > (blue - plain)[:, :2].mean((1, 2, 3))).all()

@@ -8,6 +8,7 @@ import torch
 import scoresteer as ss
 from scoresteer import steering
 from scoresteer.diffusion import VP, Guided
+from scoresteer.steering.population import pooled
 
 
 def by_gradient(denoiser, reward, n, seed=0, condition=None, batch_size=None):
@@ -144,3 +145,9 @@ def test_partners_from_another_schedule_or_class_set(mixture):
             steering.Autoguidance(mixture(), other, 2)
     with pytest.raises(ss.UserError, match="another class set"):
         ss.sample(steering.ClassifierGuidance(mixture(), lambda x, t: x), 2, 0)
+
+
+@each(BLACK_BOX)
+def test_figures_of_parts_pool_to_those_of_the_whole(mixture, method):
+    parts = [method(mixture(), near_zero, n=index) for index in torch.arange(10).split(7)]
+    assert pooled(parts) == pytest.approx(pooled([method(mixture(), near_zero, n=10)]), abs=1e-4)

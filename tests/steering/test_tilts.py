@@ -59,7 +59,7 @@ def test_exact_h(tilt):
 
 @pytest.mark.parametrize("tilt", problems(2).values(), ids=problems(2))
 def test_monte_carlo_h(tilt):
-    assert_reaches(tilt, steering.doob_monte_carlo(tilt.mixture, tilt.reward, n=1024), weights=0.05)
+    assert_reaches(tilt, steering.doob_monte_carlo(tilt.mixture, tilt.reward, n=768), weights=0.05)
 
 
 def test_importance_resampling():
@@ -137,12 +137,10 @@ def test_doob_tilts_the_starting_law(monte_carlo):
     """White data make the prior exact at any T. At alpha_T^2 = 0.6, a plain start loses 0.6 of the mean."""
     tilt = Quadratic(ss.GaussianMixture([1], [[0.0]], [[[1.0]]], VP(t_max=0.5)), [1.0])
     if monte_carlo:
-        run = partial(
-            steering.doob_monte_carlo, tilt.mixture, tilt.reward, steps=8, rollout_steps=16, rollouts=16
-        )
+        run = partial(steering.doob_monte_carlo, tilt.mixture, tilt.reward, steps=24, rollout_steps=2)
     else:
         run = partial(steering.doob, tilt.mixture, tilt.log_h)
-    assert run(n=2048, starts=64).samples.mean().item() == pytest.approx(1, abs=0.08)
+    assert run(n=2048, starts=256).samples.mean().item() == pytest.approx(1, abs=0.08)
     assert run(n=2048, starts=1).samples.mean().item() == pytest.approx(0.4, abs=0.08)
 
 

@@ -2,8 +2,11 @@
 task: classifier
 loss:
   times: {mean: 0.4, std: 1.0}  # classes are decided at high noise
+predictor:
+  width: 16  # for small images on a CPU; raise it and the budget for larger ones
 optimizer:
-  lr: 3e-3
+  lr: 6e-3
+  decay: 0.8
 trainer:
   max_steps: 1000
   log_every_n_steps: 50

@@ -1,7 +1,10 @@
 # A predictor of clean images' labels or vectors, for universal guidance of the model that `base` names.
 task: predictor
+predictor:
+  width: 16  # for small images on a CPU; raise it and the budget for larger ones
 optimizer:
-  lr: 3e-3
+  lr: 6e-3
+  decay: 0.8
 trainer:
   max_steps: 1000
   log_every_n_steps: 50
