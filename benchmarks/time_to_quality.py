@@ -28,7 +28,7 @@ from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-NULL, STEPS, SCALES = 10, 20, [1, 1.5, 2.5]
+NULL, STEPS, SCALES = 10, 20, [1, 1.5, 2.5, 4]
 BETAS = {"beta_schedule": "squaredcos_cap_v2"}
 PEER_SAMPLERS = {
     "DDIM": lambda: diffusers.DDIMScheduler(**BETAS),
