@@ -53,6 +53,8 @@ def mirrored(run: Run, settings: Wandb, job: str) -> Iterator[list[Mirror]]:
         if experiment:
             with harmless("finishing"):
                 experiment.finish(int(failed))
+            with harmless("finishing"):
+                wandb.teardown()  # or it would run at exit, where its errors cannot be caught
 
 
 def _start(run: Run, settings: Wandb, job: str) -> Any:

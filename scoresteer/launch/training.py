@@ -72,9 +72,11 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
             report(state="stopped", step=trainer.global_step)
             if chief:
                 log.info("Stopped by %s, and saved at step %d.", stop.signal.name, trainer.global_step)
-            # Before W&B is closed, which may be slow. A cancellation that came meanwhile wins.
-            if chief and stop.signal == signal.SIGUSR1 and signals.received != signal.SIGTERM:
-                slurm.requeue()
+                stack.close()  # W&B first: requeueing makes SLURM end its helper process
+                if (
+                    stop.signal == signal.SIGUSR1 and signals.received != signal.SIGTERM
+                ):  # not cancelled since
+                    slurm.requeue()
             raise
         except Exception as error:
             with suppress(OSError):  # a full disk must not hide the error that it caused

@@ -77,7 +77,6 @@ def mirrored(tiny_shards, tmp_path_factory):
         with pytest.raises(typer.Exit) as stop:
             night(run)
         assert stop.value.exit_code == 3 and night(run) == []
-        wandb.teardown()
     folders = sorted(run.path.glob("wandb/offline-run-*"))
     return run, folders, [wandb_records(folder) for folder in folders]
 
