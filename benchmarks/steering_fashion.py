@@ -2,7 +2,7 @@
 
     python -m benchmarks.steering_fashion FOLDER [--data SHARDS] [--n N]
 
-It trains what FOLDER lacks: `base`, `conditional` (for CFG), `classifier`, `predictor` and `h`. The judge
+It trains or resumes, in FOLDER: `base`, `conditional` (for CFG), `classifier`, `predictor` and `h`. The judge
 is the evaluation's own classifier, which guides no method. Diversity is the variance of its features within a
 class, over that of real images. Calls count the denoiser's forward passes per image.
 """
@@ -56,7 +56,7 @@ ROWS = {
 }
 
 
-def train_missing(folder: Path, data: str) -> None:
+def train_all(folder: Path, data: str) -> None:
     base = f"base={folder / 'base'}"
     jobs = {
         "base": ["demo", "data.conditions=[]"],
@@ -66,11 +66,10 @@ def train_missing(folder: Path, data: str) -> None:
         "h": ["learned-h", base, f"reward={folder / 'predictor'}", "h.labels=all"],
     }
     for name, job in jobs.items():
-        if not (folder / name).exists():
-            keys = [f"data.path={data}", "evaluation.every=0", "wandb.mode=disabled"]
-            subprocess.run(
-                [sys.executable, "-m", "scoresteer", "train", *job, *keys, "--out", folder / name], check=True
-            )
+        keys = [f"data.path={data}", "evaluation.every=0", "wandb.mode=disabled", "--out", folder / name]
+        subprocess.run(
+            [sys.executable, "-m", "scoresteer", "train", *job, *keys], check=True, stdout=sys.stderr
+        )
 
 
 def draw(
@@ -114,7 +113,7 @@ def main() -> None:
     parser.add_argument("--data", default=BUNDLED)
     parser.add_argument("--n", type=int, default=200)
     arguments = parser.parse_args()
-    train_missing(arguments.folder, arguments.data)
+    train_all(arguments.folder, arguments.data)
     torch.set_num_threads(1)
     judge, label, shown = Judge(arguments.data, arguments.n), torch.arange(arguments.n) % 10, []
     print("| method | scale | agreement | distance | diversity | calls | seconds |\n" + "|---" * 7 + "|")

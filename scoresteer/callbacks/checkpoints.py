@@ -31,7 +31,7 @@ def training_state(trainer: Trainer, module: Objective) -> dict[str, dict[str, T
 
 def to_keep(steps: Sequence[int], results: Sequence[Result], settings: Checkpoint) -> set[int]:
     """The newest checkpoints, the milestones, and the best one under each evaluation protocol."""
-    scored = [result for result in results if result.step in steps and not result.missing]
+    scored = [result for result in results if result.step in steps and result.complete]
     best = {r.protocol.key: r.step for r in sorted(scored, key=lambda r: r.best.distance, reverse=True)}
     milestones = [step for step in steps if settings.milestones and step % settings.milestones == 0]
     return {*sorted(steps)[-settings.keep :], *milestones, *best.values()}
@@ -58,7 +58,8 @@ class Checkpoints(EachStep):
         if self.resume:
             for part, live in training_state(trainer, module).items():
                 copy_into(live, self.resume[part])
-            trainer.precision_plugin.load_state_dict(self.resume["precision"])
+            if self.resume["precision"]:  # the loss scaler's, if the earlier job had one
+                trainer.precision_plugin.load_state_dict(self.resume["precision"])
             self.resume.clear()
 
     def on_step(self, trainer: Trainer, module: Any) -> None:

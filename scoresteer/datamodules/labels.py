@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from scoresteer.diffusion.denoiser import distinct
 from scoresteer.errors import UserError, suggest
 
 CLASSES_FILE = "classes.txt"
@@ -31,13 +32,13 @@ def parse_classes(data: bytes, name: object) -> list[str]:
     classes = [line.strip() for line in lines]
     if "" in classes:
         raise UserError(f"{name} has an empty line after class {classes.index('') - 1}. Remove or name it.")
-    return classes
+    return distinct(classes)
 
 
 def read_classes(classes: str | Path | Sequence[str]) -> list[str]:
     """Class names from a list, or from the file that lists them."""
     if not isinstance(classes, str | Path):
-        return list(classes)
+        return distinct(classes)
     if not Path(classes).is_file():
         raise UserError(f"The class list {classes} does not exist. Give a text file with one name a line.")
     return parse_classes(Path(classes).read_bytes(), classes)

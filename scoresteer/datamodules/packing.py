@@ -37,7 +37,8 @@ def pack(source: str | Path, out: str | Path, **settings: Any) -> Manifest:
     opened = open_source(source, options.columns)
     items = opened.items
     labels = {item.label for item in items if item.label is not None}
-    classes = read_classes(options.classes) if options.classes else opened.classes or sorted_classes(labels)
+    trained = sorted_classes(item.label for item in items if item.label is not None and item.split == "train")
+    classes = read_classes(options.classes) if options.classes else opened.classes or trained
     if options.classes and not labels:
         raise UserError(f"--classes is given, but {source} has no labels.")
     numbers = class_indices(labels, classes, source)

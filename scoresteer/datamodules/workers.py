@@ -77,7 +77,7 @@ def prefetch(function: Callable[[int], T], tasks: range, workers: int, pin: bool
         generator=torch.Generator(),  # Else starting a loader would draw from the global generator.
     )
     if guarded:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
     try:
         results = iter(loader)
     finally:

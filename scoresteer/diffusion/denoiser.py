@@ -1,7 +1,10 @@
 """The one interface at which models, guidance methods and samplers meet."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -43,6 +46,11 @@ class Denoiser(nn.Module):
     def check(self, condition: Condition) -> None:
         """Refuse a condition that this model would misread. Called once per request, not per step."""
 
+    @cached_property
+    def footprint(self) -> int:
+        """The numbers per sample that one call works on. The default batch size follows it."""
+        return math.prod(self.shape)
+
     @property
     def device(self) -> torch.device:
         return next(chain(self.parameters(), self.buffers()), torch.empty(0)).device
@@ -58,6 +66,12 @@ def class_indices(words: Sequence[str], classes: Sequence[str]) -> Tensor:
             hint = suggest(word, classes)
             raise UserError(f"Unknown label {word!r}. {hint} Indices run from 0 to {len(classes) - 1}.")
     return torch.tensor([known[word] for word in words])
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Class names, with its index after each that is not unique. ImageNet has two cranes."""
+    counts = Counter(names)
+    return [f"{name} ({k})" if counts[name] > 1 else name for k, name in enumerate(names)]
 
 
 def check_labels(labels: Tensor, count: int) -> None:
@@ -83,6 +97,10 @@ class Guided(Denoiser):
 
     def check(self, condition: Condition) -> None:
         self.base.check(condition)
+
+    @cached_property
+    def footprint(self) -> int:
+        return self.base.footprint
 
 
 def network_inputs(schedule: Schedule, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:

@@ -84,4 +84,4 @@ def sample(
 def fitting_batch(denoiser: Denoiser) -> int:
     """Samples per batch: enough to fill an accelerator, or few enough to stay in a CPU's cache."""
     values = 2**15 if denoiser.device.type == "cpu" else 2**19
-    return max(1, values // torch.Size(denoiser.shape).numel())
+    return max(1, values // denoiser.footprint)

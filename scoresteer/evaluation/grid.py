@@ -63,16 +63,21 @@ class Grid:
             wanted, classes = tuple(c for c in wanted if c not in unused), classes[: len(info.classes)]
         elif self.settings.strengths != (1.0,):
             raise UserError("This model has no adapter, so leave out the strengths.")
-        if "label" in wanted and classes != list(info.classes):
+        some = not adapted and wanted == ("label",) and set() < set(classes) <= set(info.classes)
+        if "label" in wanted and not some and classes != list(info.classes):
             raise UserError(
                 "The data's classes are not the model's. Evaluate against the data it was trained on."
             )
         result = ranks.first(lambda: self._open(sweep, folder, step))
         if not result.missing:
-            return result
+            return result if result.complete else ranks.first(lambda: _saved(result, folder))
         real = reference(self.data, self.features, self.count, self.poll)
         n = self.settings.n
-        asked = adapted_requests(self.data, adapted, wanted, n) if adapted else requests(self.data, wanted, n)
+        asked = (
+            adapted_requests(self.data, adapted, wanted, n)
+            if adapted
+            else requests(self.data, wanted, n, classes)
+        )
         for scale in result.missing:
             for strength in result.missing_strengths(scale):
                 with adapted.at(strength) if adapted else nullcontext():
@@ -109,10 +114,13 @@ class Grid:
         start, (layout, rows) = time.perf_counter(), preview_layout(asked.labels)
         chunk, mine = self.settings.batch_size or fitting_batch(sweep.model), []
         followed: list[dict[str, Tensor]] = []
+        finite = True
         for index in in_step(self.settings.n, chunk, self.poll, f"Scale {scale:g}"):
             with torch.no_grad():
                 condition = asked.condition(index)
-                images = to_pixels(sweep.model.decode(sweep.generate(scale, index, condition)))
+                decoded = sweep.model.decode(sweep.generate(scale, index, condition))
+            finite &= bool(decoded.isfinite().all())
+            images = to_pixels(decoded.nan_to_num())
             if images.shape[1:] != tuple(self.data.info.image_shape):
                 shapes = f"{tuple(images.shape[1:])}, and the data's are {tuple(self.data.info.image_shape)}"
                 raise UserError(
@@ -122,6 +130,10 @@ class Grid:
             shown = torch.isin(index, layout)
             mine.append(
                 [part.cpu() for part in (*self.features.extract(images), images[shown], index[shown])]
+            )
+        if ranks.most(not finite):  # on all ranks together, so that they can go on to other work
+            raise UserError(
+                f"The samples at scale {scale:g} hold NaN or infinity. Lower it, or take more steps."
             )
         parts = [part for rank in ranks.gather(mine) for part in rank]
         followed = [part for rank in ranks.gather(followed) for part in rank]
@@ -147,7 +159,12 @@ class Grid:
                 previews[torch.searchsorted(previewed, layout)],
                 layout >= 0,
             )
-            write_json(folder / f"{result.name}.json", result.model_dump())
-            return result
+            return _saved(result, folder)
 
         return ranks.first(finish)
+
+
+def _saved(result: Result, folder: Path) -> Result:
+    result.complete = result.complete or not result.missing
+    write_json(folder / f"{result.name}.json", result.model_dump())
+    return result

@@ -1,6 +1,6 @@
 """The conditions that the grid asks of a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scoresteer.adapters.adapted import Adapted
 from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData, choose
 
@@ -28,13 +29,17 @@ def _real(data: RealData, n: int) -> tuple[Tensor, Tensor]:
     return real, torch.cat([data.images(part)[1] for part in real.split(256)])
 
 
-def requests(data: RealData, wanted: tuple[str, ...], n: int) -> Requests:
-    """Labels take turns, so that classes are balanced. Other conditions are those of random real samples."""
+def requests(data: RealData, wanted: tuple[str, ...], n: int, classes: Sequence[str] = ()) -> Requests:
+    """Labels take turns, so that classes are balanced. Other conditions are those of random real samples.
+
+    `classes` are the model's, if it knows only some of the data's.
+    """
     if not wanted:
         return Requests(torch.full((n,), -1), lambda index: None)
     if wanted == ("label",):
-        labels = torch.arange(n) % len(data.info.classes)
-        return Requests(labels, lambda index: labels[index])
+        judged = class_indices(classes or data.info.classes, data.info.classes)
+        own = torch.arange(n) % len(judged)
+        return Requests(judged[own], lambda index: own[index])
     real, labels = _real(data, n)
 
     def condition(index: Tensor) -> Condition:

@@ -110,7 +110,8 @@ def _share_cores(per_node: int) -> None:
 
 
 def _srun_tasks() -> int:
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    typed = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # in `srun --pty bash`, no other task runs this
+    return 1 if typed else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
 
 
 def _adopt_srun() -> None:

@@ -1,6 +1,7 @@
 """The config: a preset or a YAML file, with overrides from the command line."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -104,6 +105,7 @@ def read_keys(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     keys = {
         k: v for k, v in keys.items() if v is not None or not hasattr(getattr(Config(), k, None), "given")
     }
+    overridden: set[str] = set()
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
@@ -111,6 +113,12 @@ def read_keys(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         changes = flatten({key: _value(key, text)})
         replaced = tuple(f"{changed}." for changed in changes)
         keys = {k: v for k, v in keys.items() if not k.startswith(replaced)} | changes
+        overridden |= changes.keys()
+    unused = "model.transformer." if keys.get("model.backbone") == "unet" else "model.unet."
+    if "model.backbone" not in overridden and (idle := [k for k in overridden if k.startswith(unused)]):
+        raise UserError(
+            f"{idle[0]} would have no effect, as this config has another model.backbone. Set that too."
+        )
     return keys
 
 
@@ -174,6 +182,10 @@ def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(
                 f"The task {task!r} has no use for {key!r}. Remove the key, or choose another preset."
             )
+    if task not in adaptation.TASKS and (keys.get("base_step") or keys.get("base_digest")):
+        raise UserError(
+            f"The task {task!r} does not pin its base. For one step, give its checkpoint as base."
+        )
     if keys.get("data.path") or not keys.get("base"):
         return dict(keys)
     if not (run := Run(str(keys["base"]))).identity.exists():
@@ -183,6 +195,11 @@ def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _anchored(key: str, value: Any) -> Any:
+    if key in PATHS and re.search(r"://([^/]*:[^/]*@|.*\?.*=)", str(value)):
+        raise UserError(
+            f"{key} holds a password or token, which would be copied into the run, its checkpoints and W&B. "
+            "Give the plain URL, and put the credentials in fsspec's configuration."
+        )
     if key == "reward" and isinstance(value, str):
         return steering.anchored_reward(value)
     if not isinstance(value, str) or not value or "://" in value or value.startswith((BUNDLED, "pipe:")):

@@ -20,7 +20,8 @@ from scoresteer.records.result import Result
 from scoresteer.records.run import FORMAT_VERSION
 from scoresteer.settings.adaptation import TASKS
 
-PRIVATE = ("data", "slurm", "wandb", "nightly", "checkpoint", "trainer")  # they describe the owner's machines
+# They describe the owner's machines, and loading needs none of them.
+PRIVATE = ("data", "reward", "slurm", "wandb", "nightly", "checkpoint", "trainer")
 
 
 def write_export(source: Path, step: int | None, out: Path, merge: bool = False) -> int:
@@ -48,7 +49,7 @@ def write_export(source: Path, step: int | None, out: Path, merge: bool = False)
         notes = _adapter_notes(
             adapter, stored["config"], None if merge else write_stock(adapter, opened.model.base, out)
         )
-    results = [r for r in (run.results() if run else []) if r.step == stored["step"] and not r.missing]
+    results = [r for r in (run.results() if run else []) if r.step == stored["step"] and r.complete]
     _write(stored, out, results, notes)
     return stored["step"]
 

@@ -43,7 +43,7 @@ class Opened:
     def best_scale(self, sweep: Sweep) -> float | None:
         """The winner of this kind of guidance, in the largest evaluation nearest to this step."""
         method = json.loads(json.dumps(sweep.method))
-        alike = [result for result in self.results if not result.missing and result.protocol.method == method]
+        alike = [result for result in self.results if result.complete and result.protocol.method == method]
         nearest = min(
             alike, key=lambda result: (abs(result.step - self.step), -result.protocol.n), default=None
         )

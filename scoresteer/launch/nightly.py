@@ -1,73 +1,83 @@
 """One night's work on a run: score its new checkpoints, and compare each with those before it."""
 
 import json
-import logging
 import math
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from scoresteer import ranks
-from scoresteer.callbacks.mirror import grid_figures, log_grid, mirrored
+from scoresteer.callbacks.mirror import Mirror, grid_figures, log_grid, mirrored
+from scoresteer.errors import UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report import write_report
 from scoresteer.files import write_json
 from scoresteer.launch.config import Config
 from scoresteer.launch.data import open_data
 from scoresteer.launch.loading import open_on_every_rank
-from scoresteer.networks.checkpoints import Damaged
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 
-log = logging.getLogger(__name__)
 
+def score_new(run: Run, device: torch.device) -> tuple[list[dict[str, Any]], list[str]]:
+    """The new entries of the run's history, and what could not be scored. Every rank must call it.
 
-def score_new(run: Run, device: torch.device) -> list[dict[str, Any]]:
-    """Returns the new entries of the run's nightly history. Every rank must call it."""
+    Each checkpoint is judged and let go as soon as it is scored, so a night that is cut short keeps its work.
+    """
+    entries: list[dict[str, Any]] = []
+    failures: list[str] = []
     if not ranks.first(run.checkpoints):
-        return []
+        return entries, failures
     config = Config(**run.describe()["config"])
     assert config.data is not None
     settings = config.evaluation.model_copy(update={"n": config.nightly.n or config.evaluation.n})
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(run.locked("nightly")))
-        pinned = ranks.first(lambda: stack.enter_context(_pinned(run)))
-        grid, protocol = Grid(open_data(config.data), settings, device), None
-        for step, path in pinned.items():
-            if protocol and ranks.first(partial(_is_scored, run, step, protocol.key)):
-                continue
+        mirrors = cache(lambda: stack.enter_context(mirrored(run, config.wandb, "nightly")))
+        pinned, key = ranks.first(lambda: _pin(run)), None
+        grid = Grid(open_data(config.data), settings, device)
+        for step, link in pinned.items():
             try:
-                sweep = open_on_every_rank(str(path), None, device).sweep(settings)
-            except Damaged as error:
-                log.warning("Skipping step %d: %s", step, error)
-                continue
-            protocol = grid(sweep, run.evaluations, step).protocol
-        return ranks.first(lambda: _judge(run, config, protocol.key)) if protocol else []
+                if not ranks.first(partial(_is_scored, run, step, key)):
+                    sweep = open_on_every_rank(str(link), None, device).sweep(settings)
+                    key = grid(sweep, run.evaluations, step).protocol.key
+            except UserError as error:
+                failures.append(f"{run.path}, step {step}: {error}")
+            entries += ranks.first(partial(_judge, run, config.nightly.sigmas, key, step, mirrors))
+            ranks.first(partial(_let_go, run, key, step, link))
+    return entries, failures
 
 
-def _is_scored(run: Run, step: int, key: str) -> bool:
-    return any((r.step, r.protocol.key) == (step, key) and not r.missing for r in run.results())
+def _scored(run: Run, key: str | None) -> list[Result]:
+    return [result for result in run.results() if result.protocol.key == key and result.complete]
 
 
-@contextmanager
-def _pinned(run: Run) -> Iterator[dict[int, Path]]:
-    """Hard links to the checkpoints, which outlast any pruning by the training job."""
-    folder, links = run.nightly / "pinned", {}
+def _is_scored(run: Run, step: int, key: str | None) -> bool:
+    return any(result.step == step for result in _scored(run, key))
+
+
+def _pin(run: Run) -> dict[int, Path]:
+    """Hard links to the checkpoints, which outlast pruning; with any that an interrupted night left."""
+    folder = run.nightly / "pinned"
     folder.mkdir(parents=True, exist_ok=True)
     for path in run.checkpoints().values():
         with suppress(FileNotFoundError):  # pruned just now
             (folder / path.name).unlink(missing_ok=True)
             (folder / path.name).hardlink_to(path)
-    for link in sorted(folder.iterdir()):  # with those that an interrupted night left
-        links[int(link.stem.removeprefix("step-"))] = link
-    yield links
-    shutil.rmtree(folder)
+    return {int(link.stem.removeprefix("step-")): link for link in sorted(folder.iterdir())}
+
+
+def _let_go(run: Run, key: str | None, step: int, link: Path) -> None:
+    """Training may have pruned this checkpoint before it was known to be the best. Then it goes back."""
+    best = min(_scored(run, key), key=lambda result: result.best.distance, default=None)
+    if best and best.step == step < max(run.checkpoints(), default=0) and step not in run.checkpoints():
+        run.checkpoint(step).hardlink_to(link)
+    link.unlink()
 
 
 def regression(result: Result, earlier: Sequence[Result], sigmas: float) -> Result | None:
@@ -79,29 +89,26 @@ def regression(result: Result, earlier: Sequence[Result], sigmas: float) -> Resu
     return best if result.best.distance - best.best.distance > sigmas * noise else None
 
 
-def _judge(run: Run, config: Config, key: str) -> list[dict[str, Any]]:
-    """Add the results that the history lacks to it and to W&B, whichever job computed them."""
+def _judge(
+    run: Run, sigmas: float, key: str | None, step: int, mirrors: Callable[[], list[Mirror]]
+) -> list[dict[str, Any]]:
+    """Add the results up to `step` that the history lacks to it and to W&B, whichever job computed them."""
     path = run.nightly / "history.json"
     history = json.loads(path.read_bytes()) if path.exists() else []
-    known = {(entry["result"], entry["weights"]) for entry in history}
-    results = [result for result in run.results() if result.protocol.key == key and not result.missing]
-    new = [
-        (index, result) for index, result in enumerate(results) if (result.name, result.weights) not in known
-    ]
-    if not new:
-        return []
-    entries = []
-    with mirrored(run, config.wandb, "nightly") as mirrors:
-        for index, result in new:
-            better = regression(result, results[:index], config.nightly.sigmas)
-            entries.append(entry := _entry(run, result, better))
-            for mirror in mirrors:
-                mirror.log_metrics(grid_figures(result), result.step)
-                log_grid(mirror, result, run.evaluations)
-                if better:
-                    mirror.alert(f"Regression at step {result.step}", describe(entry))
-    write_json(path, history + entries)
-    write_report(run)
+    known, results, entries = {(e["result"], e["weights"]) for e in history}, _scored(run, key), []
+    for index, result in enumerate(results):
+        if result.step > step or (result.name, result.weights) in known:
+            continue
+        better = regression(result, results[:index], sigmas)
+        entries.append(entry := _entry(run, result, better))
+        for mirror in mirrors():
+            mirror.log_metrics(grid_figures(result), result.step)
+            log_grid(mirror, result, run.evaluations)
+            if better:
+                mirror.alert(f"Regression at step {result.step}", describe(entry))
+    if entries:
+        write_json(path, history + entries)
+        write_report(run)
     return entries
 
 

@@ -99,6 +99,10 @@ def _choices(
         raise UserError(
             f"This model takes no {OPTIONS[key]}; it {f'takes {takes[0]}' if takes else 'is unconditional'}."
         )
+    if "label" in sweep.conditions and not sweep.classes:
+        raise UserError(
+            "The reward takes a label, but no classes are known. Wrap it as Reward(function, classes)."
+        )
     choices = dict(pictures)
     if asked["label"]:
         choices["label"] = class_indices(asked["label"], sweep.classes)

@@ -17,6 +17,8 @@ from scoresteer.settings.job import Slurm
 
 log = logging.getLogger(__name__)
 
+CORES_PER_GPU = 8
+
 
 def run_command(*command: str | Path) -> str:
     if not shutil.which(command[0]):
@@ -75,7 +77,8 @@ def plain_name(text: str) -> str:
 
 def script(template: str, settings: Slurm, options: Mapping[str, object], **values: object) -> str:
     """An sbatch script. In the template, `| quote` makes a value data for the shell."""
-    shared = {"partition": settings.partition, "account": settings.account, "cpus-per-task": settings.cpus}
+    cpus = settings.cpus or (CORES_PER_GPU if settings.gpus else None)
+    shared = {"partition": settings.partition, "account": settings.account, "cpus-per-task": cpus}
     directives = [_directive(name, value) for name, value in {**options, **shared}.items() if value]
     scripts = jinja2.Environment(
         loader=jinja2.PackageLoader("scoresteer.launch", "scripts"),
@@ -88,6 +91,7 @@ def script(template: str, settings: Slurm, options: Mapping[str, object], **valu
     return scripts.get_template(template).render(
         directives=[*directives, *map(_extra, settings.directives)],
         settings=settings,
+        cpus=cpus,
         python=sys.executable,
         folder=Path.cwd(),
         **values,

@@ -1,5 +1,6 @@
 """Training as a SLURM job."""
 
+import re
 from pathlib import Path
 
 from scoresteer.errors import UserError
@@ -33,6 +34,11 @@ def training_script(out: Path, runs: dict[Path, Config]) -> str:
         )
     if settings.gpus and settings.gpus != per_node:
         raise UserError(f"trainer.devices={per_node}, but --gpus is {settings.gpus}. Make them agree.")
+    for_gpus = [line for line in settings.directives if re.match(r"--gres[= ].*gpu|--gpus|-G", line)]
+    if for_gpus and not settings.gpus and config.trainer.devices == "auto":
+        raise UserError(
+            f"With {for_gpus[0]}, set trainer.devices to the GPUs per node; or use --gpus instead."
+        )
     if 0 < _seconds(settings.time) <= settings.warning + SIGNAL_SLACK:
         raise UserError(
             f"slurm.time={settings.time} leaves no time to train before the warning, which comes up to "
@@ -62,8 +68,10 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     for path, config in runs.items():
         run = Run(path)
         check_unchanged(run, config)
-        if state := slurm.job_state(job := run.read_status().get("job")):
+        if state := slurm.job_state(job := run.read_status().get("submitted")):
             raise UserError(f"{path} already has job {job} ({state}). Wait for it, or `scancel {job}` first.")
+        if run.identity.exists() and run.is_training():
+            raise UserError(f"{path} is being trained right now. Stop that job, or wait for it to end.")
     for path, config in runs.items():
         check_unchanged(Run(path), config, fetch(config))
     for path, config in runs.items():
@@ -72,9 +80,8 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     job = slurm.sbatch(command)
     try:
         for index, path in enumerate(runs):
-            Run(path).update_status(
-                state="submitted", job=f"{job}_{index}" if len(runs) > 1 else job, error=None
-            )
+            member = f"{job}_{index}" if len(runs) > 1 else job
+            Run(path).update_status(state="submitted", job=member, submitted=member, error=None)
     finally:
         slurm.run_command("scontrol", "release", job)
     return job

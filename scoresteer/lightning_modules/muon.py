@@ -86,8 +86,8 @@ class Muon(torch.optim.Optimizer):
         grads: list[Any] = [p.grad for p in params]
         momenta, beta = [self.state[p]["momentum"] for p in params], group["betas"][0]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
-        directions = torch._foreach_lerp(grads, momenta, beta)
-        return torch.cat([ranks.whole(d).reshape(-1, *group["matrix"]) for d in directions])
+        torch._foreach_lerp_(grads, momenta, beta)  # in place: the gradients are spent
+        return torch.cat([ranks.whole(grad).reshape(-1, *group["matrix"]) for grad in grads])
 
     def _descend(self, params: list[Tensor], group: dict[str, Any], stack: Tensor) -> None:
         if group["weight_decay"]:

@@ -23,11 +23,14 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
 def arrange(model: nn.Module, settings: Execution, device: torch.device, mesh: Any) -> None:
     """Change `model` in place. `mesh` is the strategy's device mesh under FSDP, and otherwise None."""
     compiled = device.type == "cuda" if settings.compile == "auto" else settings.compile
+    if compiled:  # blocks of different widths share one `forward`, and each width counts as a recompilation
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, 2 * len(list(blocks(model))))
     for block in blocks(model):
         if settings.checkpoint_activations:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         if compiled:
-            block.compile()
+            block.compile(dynamic=False)
     if mesh is not None:
         from torch.distributed.fsdp import fully_shard
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition, fields
@@ -71,4 +72,6 @@ class CleanPredictor(Objective):
         output = model(self.decode(x) if self.decode else x)
         if model.classes:
             return classification(output, _target(condition, "label")), None
-        return {"loss": (output - _target(condition, "vector").view_as(output)).square().mean(1)}, None
+        target = _target(condition, "vector").view_as(output)
+        target = torch.where(target.isnan(), output.detach(), target)  # what is absent costs nothing
+        return {"loss": (output - target).square().mean(1)}, None

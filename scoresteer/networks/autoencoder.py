@@ -8,6 +8,8 @@ from torch import Tensor
 from scoresteer.errors import UserError, require
 from scoresteer.networks.frozen import Frozen
 
+DECODED_AT_ONCE = 2**14  # latent positions: 16 images of 256 pixels, whose activations take gigabytes
+
 
 class Autoencoder(Frozen):
     """A diffusers `AutoencoderKL`, from a folder, a hub id, or `owner/model/subfolder`.
@@ -52,4 +54,7 @@ class Autoencoder(Frozen):
 
     def decode(self, latents: Tensor) -> Tensor:
         """(B, 3, H, W) pixels in [-1, 1], differentiable in `latents`."""
-        return self.vae.decode(latents / self.scale + self.shift).sample.float().clamp(-1, 1).contiguous()
+        parts = (latents / self.scale + self.shift).split(
+            max(1, DECODED_AT_ONCE // latents.shape[2:].numel())
+        )
+        return torch.cat([self.vae.decode(part).sample for part in parts]).float().clamp(-1, 1).contiguous()

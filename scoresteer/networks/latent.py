@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition, fields
-from scoresteer.diffusion.denoiser import NetworkDenoiser
+from scoresteer.diffusion.denoiser import NetworkDenoiser, distinct
 from scoresteer.diffusion.schedules import Discrete
 from scoresteer.errors import UserError
 from scoresteer.networks.model import Model
@@ -34,10 +34,10 @@ class DiT(Latent):
     """A `DiTTransformer2DModel`. The last row of its class table is the null class."""
 
     def __init__(self, network: Any, schedule: Discrete, prediction: str, vae: str, names: Any) -> None:
-        config, classes = network.config, {}
-        for k in range(config.num_embeds_ada_norm):
-            name = (names or {}).get(str(k), str(k)).split(",")[0]
-            classes[f"{name} ({k})" if name in classes else name] = k  # ImageNet has two cranes
+        config = network.config
+        classes = distinct(
+            [(names or {}).get(str(k), str(k)).split(",")[0] for k in range(config.num_embeds_ada_norm)]
+        )
         shape = config.in_channels, config.sample_size, config.sample_size
         signature = Signature(shape=shape, classes=tuple(classes), conditions=("label",), autoencoder=vae)
         super().__init__(network, schedule, prediction, signature)

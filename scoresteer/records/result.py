@@ -72,6 +72,7 @@ class Result(Record):
     scales: list[float]
     strengths: list[float] = [1.0]
     cells: list[Cell] = []
+    complete: bool = False  # once a grid has been finished; it stays so while more scales are added
     real_agreement: float | None = None
     rows: list[str] = []  # the class of each row of the sample sheets
     updated: float = Field(default_factory=time.time)

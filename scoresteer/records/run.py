@@ -105,9 +105,8 @@ class Run:
     def update_status(self, **values: Any) -> None:
         write_json(self.status, self.read_status() | values)
 
-    def latest_result(self, step: int | None = None) -> Result | None:
-        """The newest complete evaluation, of any step or of the given one."""
-        complete = [r for r in self.results() if not r.missing and step in (None, r.step)]
+    def latest_result(self) -> Result | None:
+        complete = [result for result in self.results() if result.complete]
         return complete[-1] if complete else None
 
 

@@ -114,7 +114,7 @@ class Slurm(Section):
     gpus: NonNegativeInt | None = None
     """GPUs per node, with one rank on each. By default none are asked for."""
     cpus: PositiveInt | None = None
-    """Cores per rank."""
+    """Cores per rank. By default 8 with GPUs, to feed them, and otherwise the site's default."""
     partition: Line | None = None
     """The partition."""
     account: Annotated[Line, Field(coerce_numbers_to_str=True)] | None = None

@@ -42,6 +42,16 @@ class UNet(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout inside the residual blocks."""
 
+    @model_validator(mode="after")
+    def _levels_exist(self) -> Self:
+        if self.attention != UNet.model_fields["attention"].default and max(self.attention, default=0) >= len(
+            self.widths
+        ):
+            raise ValueError(
+                f"attention={list(self.attention)} names a level past the last, {len(self.widths) - 1}."
+            )
+        return self
+
 
 class Architecture(Section):
     backbone: Literal["transformer", "unet"] = "transformer"

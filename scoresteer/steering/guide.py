@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition, fields
@@ -72,7 +74,14 @@ class Steered(Guided):
         return {name: value for name, value in fields(condition).items() if name != self.guide.field} or None
 
     def read(self, words: Sequence[str]) -> Condition:
-        return class_indices(words, self.classes) if self.guide.field == "label" else self.base.read(words)
+        labels = self.guide.field == "label" and "text" not in self.base.conditions
+        return class_indices(words, self.classes) if labels else self.base.read(words)
+
+    @cached_property
+    def footprint(self) -> int:
+        """A guide sees decoded samples, which for a latent model are far larger."""
+        with torch.no_grad():
+            return self.decode(torch.zeros(1, *self.shape, device=self.device)).numel()
 
     def check(self, condition: Condition) -> None:
         self.guide.check(condition)

@@ -11,7 +11,7 @@ from torch import Tensor
 from scoresteer.diffusion.conditions import Condition, take
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, prior
+from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, prior, resolve
 from scoresteer.diffusion.solvers import SDE, Denoise, transition
 from scoresteer.errors import UserError
 from scoresteer.steering.guide import Steered
@@ -27,6 +27,8 @@ from scoresteer.steering.population import (
     systematic,
 )
 from scoresteer.steering.reward import RewardLike, as_reward
+
+ATTEMPTS = 8
 
 
 @torch.no_grad()
@@ -47,27 +49,46 @@ def doob_monte_carlo(
     """Independent samples near the tilt, at about steps * rollouts * rollout_steps network calls each.
 
     Each starts from one of `starts` candidates, weighted by one full-length rollout each; those also give
-    `log_z`. The bias falls as 1 / rollouts, so a sample may miss an event.
+    `log_z`. The bias falls as 1 / rollouts, and a sample that misses an event is drawn again.
     """
     check_counts(
-        temperature=temperature, steps=steps, rollouts=rollouts, rollout_steps=rollout_steps, starts=starts
+        n=n if isinstance(n, int) else len(n),
+        temperature=temperature,
+        steps=steps,
+        rollouts=rollouts,
+        rollout_steps=rollout_steps,
+        starts=starts,
     )
     model, times = Steered(denoiser, as_reward(reward)), denoiser.schedule.times(steps)
-    size, samples, weights, reached = batch_size or fitting_batch(model), [], [], False
-    for pool in populations(model, n, starts, condition, seed, size):
-        y, streams = take(pool.condition, slice(None, None, starts)), pool.randomness.split(starts)
-        solver = Rollouts(model, y, temperature, rollouts, rollout_steps, size)
-        x = prior(model, times[0], streams)
-        weights.append(solver.roll(x, times, pool.condition, streams))
-        x = pool.choose(x, _or_even(weights[-1].view(-1, starts)), model.guide.name)
-        samples.append(integrate(model, x, times, y, solver, pool.randomness))
-        reached = reached or bool(rewards(model, samples[-1], y, size).isfinite().any())
-    if not reached:
+    size = batch_size or fitting_batch(model)
+
+    def attempt(index: Tensor, y: Condition, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Samples, whether each is forbidden, and the log weights of the starts."""
+        parts = []
+        for pool in populations(model, index, starts, y, seed, size):
+            own, streams = take(pool.condition, slice(None, None, starts)), pool.randomness.split(starts)
+            solver = Rollouts(model, own, temperature, rollouts, rollout_steps, size)
+            x = prior(model, times[0], streams)
+            weights = solver.roll(x, times, pool.condition, streams)
+            x = pool.choose(x, _or_even(weights.view(-1, starts)), model.guide.name)
+            x = integrate(model, x, times, own, solver, pool.randomness)
+            parts.append((x, rewards(model, x, own, size).isneginf(), weights))
+        samples, forbidden, weights = map(torch.cat, zip(*parts, strict=True))
+        return samples, forbidden.cpu(), weights
+
+    index = n.cpu() if isinstance(n, Tensor) else torch.arange(n)
+    y = resolve(model, condition, len(index))
+    samples, forbidden, weights = attempt(index, y, seed)
+    for retry in range(1, ATTEMPTS):
+        if len(rows := forbidden.nonzero()[:, 0]):
+            samples[rows], forbidden[rows], _ = attempt(index[rows], take(y, rows), seed ^ retry << 56)
+    if forbidden.any():
         raise UserError(
-            f"The event never happened: {model.guide.name} forbids every sample. "
-            "Check that c(x) <= 0 can hold, or use more rollouts."
+            f"The event never happened for {int(forbidden.sum())} of {len(index)} samples, in {ATTEMPTS} "
+            f"attempts each: {model.guide.name} forbids them. Check that c(x) <= 0 can hold, "
+            "or use more rollouts."
         )
-    return Result(torch.cat(samples), log_mean_exp(torch.cat(weights)).item())
+    return Result(samples, log_mean_exp(weights).item())
 
 
 def _or_even(log_weights: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def test_stable_diffusion_is_stock(version, pipelines):
 
 def test_dit_is_stock(pipelines, captioned, tmp_path):
     model = ss.load(pipelines / "dit", device="cpu")
-    assert model.classes == ["crane", "tench", "crane (2)"]
+    assert model.classes == ["crane (0)", "tench", "crane (2)"]
     x, t = inputs(model)
     expected = stock(pipelines / "dit").transformer(x, t - 1, torch.tensor([2, 0, 3])).sample[:, :4]
     torch.testing.assert_close(

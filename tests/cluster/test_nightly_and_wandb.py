@@ -1,11 +1,13 @@
 import json
 import re
+import shutil
 
 import pytest
 import torch
 import typer
 import wandb
 
+import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
 from scoresteer.launch.commands.dashboard import workspace
 from scoresteer.launch.nightly import regression
@@ -31,7 +33,20 @@ def test_each_checkpoint_is_scored_once_even_if_pruned_meanwhile(run_copy, monke
     assert [entry["step"] for entry in night(run_copy)] == [6, 8, 12]
     assert night(run_copy) == [] and scored == [6, 6, 8, 8]  # training scored step 12
     assert len(json.loads((run_copy.nightly / "history.json").read_text())) == 3
-    assert not (run_copy.nightly / "pinned").exists()
+    assert not list(run_copy.nightly.glob("pinned/*"))
+
+
+def test_a_bad_checkpoint_costs_no_other_its_score_and_a_pruned_best_comes_back(run_copy, monkeypatch):
+    for step, bias in [(6, torch.nan), (12, -9.0)]:
+        saved = checkpoints.read(run_copy.checkpoint(step))
+        saved["ema"]["network.head.bias"].fill_(bias)
+        checkpoints.write(run_copy.checkpoint(step), saved)
+    shutil.rmtree(run_copy.evaluations)
+    make = Grid.__init__
+    monkeypatch.setattr(Grid, "__init__", lambda *a: (run_copy.checkpoint(8).unlink(), make(*a))[1])
+    with pytest.raises(ss.UserError, match=r"step 6: .*NaN"):
+        night(run_copy)
+    assert [result.step for result in run_copy.results()] == [8, 12] and 8 in run_copy.checkpoints()
 
 
 def test_a_regression_must_exceed_the_noise(tiny_run):

@@ -123,6 +123,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path):
     [
         (["--nodes", 3], "does not divide among 3"),
         (["--gpus", 4, "trainer.devices=2"], "Make them agree"),
+        (["--directive=--gres=gpu:8"], "set trainer.devices"),
         (["--time", "2"], "no time to train"),
         (["--partition", "a\nrm -r x"], "partition"),
         (["slurm.nodes=[1, 2]"], "cannot be swept"),

@@ -77,6 +77,26 @@ def test_split_folders_are_not_classes(tmp_path):
     assert {name: split.count for name, split in manifest.splits.items()} == {"train": 5, "validation": 5}
 
 
+def test_a_validation_folder_adds_no_class(tmp_path):
+    files = {f"train/{name}": data for name, data in FILES.items()} | {"val/images/a.png": FILES["cat/a.png"]}
+    with pytest.raises(UserError, match="label 'images'"):
+        pack(write(tmp_path / "source", files), tmp_path / "out")
+
+
+def test_a_table_above_split_folders_keeps_the_splits(tmp_path):
+    names = ["train/a.png", "train/b.png", "val/c.png", "test/d.png"]
+    files = dict.fromkeys(names, FILES["cat/a.png"]) | {"metadata.csv": "\n".join(["file_name", *names])}
+    manifest = pack(write(tmp_path / "source", files), tmp_path / "out")
+    assert {name: split.count for name, split in manifest.splits.items()} == {"train": 2, "validation": 1}
+
+
+def test_classes_of_one_name_stay_apart_when_repacked(tmp_path):
+    source = write(tmp_path / "source", {f"{n}/a.png": FILES["cat/a.png"] for n in range(3)})
+    pack(source, tmp_path / "once", classes=["crane", "hen", "crane"])
+    twice = pack(tmp_path / "once", tmp_path / "twice")
+    assert (twice.classes, twice.class_counts) == (["crane (0)", "hen", "crane (2)"], [1, 1, 1])
+
+
 def test_numbered_folders_sort_by_number(tmp_path):
     source = write(tmp_path / "source", {f"{n}/a.png": FILES["cat/a.png"] for n in (10, 2, 1)})
     assert pack(source, tmp_path / "out").classes == ["1", "2", "10"]

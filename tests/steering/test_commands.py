@@ -93,6 +93,11 @@ def test_every_method_steers(parts, tmp_path, line):
     torch.testing.assert_close(few, steered[:3], atol=1, rtol=0)
 
 
+def test_h_for_some_classes_is_judged_on_those(parts, tmp_path):
+    keys = f"reward={parts.predictor}", "h.labels=[blue]", "trainer.max_steps=2"
+    assert train_guide("learned-h", parts.base, tmp_path, *keys).latest_result().rows == ["blue"]
+
+
 def test_sample_reports_what_smc_learned(parts, tmp_path):
     line = words("--method smc --reward {rewards}:blue --batch-size 32 --scale", parts)
     summary = draw(parts.base, tmp_path / "tilted", *line, 2)[1]

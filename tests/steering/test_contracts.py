@@ -119,6 +119,18 @@ def test_an_event_that_never_happens(mixture, method):
         method(mixture(), steering.Event(lambda x: x[:, 0].square() + 1), n=16)
 
 
+def test_monte_carlo_h_draws_again_what_missed_the_event(mixture):
+    event, coarse = steering.Event(lambda x: 1 - x[:, 0]), {"steps": 6, "rollouts": 4, "rollout_steps": 2}
+    assert (steering.doob_monte_carlo(mixture(), event, n=256, **coarse).samples[:, 0] >= 1).all()
+
+
+def test_words_are_prompts_to_a_text_model_under_a_label_guide(mixture):
+    base = mixture()
+    base.conditions, base.read = ("text",), lambda words: {"text": words}
+    reward = steering.Reward(lambda x, label: x[:, 0], base.classes)
+    assert steering.RewardGuidance(base, reward).read(["a street"]) == {"text": ["a street"]}
+
+
 @pytest.mark.parametrize(
     ("method", "arguments", "message"),
     [

@@ -57,8 +57,13 @@ def table_items(
         log.warning(
             "Unused columns of %s: %s. To use one: --column PART=HEADER.", table.name, ", ".join(unused)
         )
+    tops = [
+        str(row.get(chosen["image"] or "")).removeprefix("./").partition("/")[0].lower() for _, row in rows
+    ]
+    in_split_folders = len(set(tops)) > 1 and set(tops) <= SPLITS.keys()
     items, dims = [], set[int]()
-    for line, row in rows:
+    for (line, row), top in zip(rows, tops, strict=True):
+        split = SPLITS[top] if in_split_folders else split
         try:
             items.append(
                 _item({role: row.get(header or "\0") for role, header in chosen.items()}, find, split)

@@ -48,13 +48,14 @@ def nightly(
 
 def _score(runs: list[Run], devices: str, as_json: bool) -> None:
     entries: list[dict[str, Any]] = []
-    failures = []
+    failures: list[str] = []
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.launch.nightly import describe, score_new
         for run in runs:
             try:
-                entries += score_new(run, layout.device)
+                scored, failed = score_new(run, layout.device)
+                entries, failures = entries + scored, failures + failed
             except UserError as error:  # one run's trouble must not cost the others their night
                 failures.append(str(error))
     if cluster.rank() > 0:

@@ -17,3 +17,5 @@ evaluation:
   every: 20000
 nightly:
   n: 50000
+checkpoint:
+  every: 5000

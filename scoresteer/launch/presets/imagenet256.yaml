@@ -16,5 +16,5 @@ evaluation:
   scales: [1, 1.25, 1.5, 2, 3]
   steps: 32
   every: 50000
-nightly:
-  n: 50000
+checkpoint:
+  every: 5000

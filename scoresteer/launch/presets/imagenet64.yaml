@@ -15,5 +15,5 @@ trainer:
 evaluation:
   scales: [1, 1.1, 1.25, 1.5, 2]
   every: 25000
-nightly:
-  n: 50000
+checkpoint:
+  every: 5000

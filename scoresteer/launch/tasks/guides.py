@@ -12,7 +12,7 @@ from scoresteer.launch.steering import open_denoiser, steered_sweep
 from scoresteer.networks.predictor import Encoder, Predictor
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
-from scoresteer.settings.steering import Steering
+from scoresteer.settings.steering import METHODS, Steering
 from scoresteer.steering.guide import check_classes
 from scoresteer.steering.sweep import Sweep
 
@@ -37,5 +37,7 @@ def encoder(config: Config, shape: Sequence[int], outputs: int) -> Encoder:
 
 def guiding(method: str, config: Config, guide: Predictor, settings: Sampling) -> Sweep:
     """The base's newest weights, steered by the guide."""
+    if (needed := METHODS[method].sampler) not in (None, settings.sampler):
+        raise UserError(f"This guide always samples by {needed}, not by {settings.sampler}.")
     base = open_on_every_rank(str(config.base), None, guide.bias.device).model
     return steered_sweep(base, guide, Steering.model_validate({"method": method, "guide": "own"}), settings)
