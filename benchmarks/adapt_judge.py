@@ -56,8 +56,8 @@ class Judge:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--scales", type=float, nargs="+", default=[4, 6])
-    parser.add_argument("--each", type=int, default=10, help="samples per class")
+    parser.add_argument("--scales", type=float, nargs="+", default=[6])
+    parser.add_argument("--each", type=int, default=6, help="samples per class")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--interval", type=float, nargs=2)
     parser.add_argument("--seed", type=int, default=0)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity; they round less than the usual 0, +-1, +-2
-PIXELS = 8192  # at a time, to stay in the cache
+PIXELS = 4096  # at a time, to stay in the cache
 FEWEST_TILES = 32  # below this, transforming the kernel costs more than it saves
 CHANNELS = range(64, 513)  # narrower layers gain nothing, and wider ones' kernels fall out of the cache
 
@@ -41,6 +41,7 @@ class _Sparse(NamedTuple):
         return cls(columns[order].int(), starts.int(), values[order].float())
 
     def __matmul__(self, dense: Tensor) -> Tensor:
+        dense = dense.detach()  # or it would take a slower path, which prepares for a backward pass
         return F.embedding_bag(self.columns, dense, self.starts, mode="sum", per_sample_weights=self.values)
 
 
