@@ -41,6 +41,7 @@ class Adapted(Guided):
         self.conditions = tuple(dict.fromkeys([*(c for r in readers for c in r.conditions), *self.pictures]))
         known = [list(reader.classes) if "label" in reader.conditions else [] for reader in readers]
         self.classes = list(dict.fromkeys([*classes, *(name for names in known for name in names)]))
+        self.listed = len({*classes, *(name for names in known[:-1] for name in names)})  # before the base's
         # For each reader, its own index of each class, and -1 for those that it lacks and for the null label.
         indices = [{name: k for k, name in enumerate(names)} for names in known]
         labels = [[own.get(name, -1) for name in self.classes] + [-1] for own in indices]
@@ -111,7 +112,20 @@ class Adapted(Guided):
         }
 
     def read(self, words: Sequence[str]) -> Condition:
-        return self.base.read(words) if "text" in self.conditions else class_indices(words, self.classes)
+        return self.base.read(words) if "text" in self.conditions else self.read_labels(words)
+
+    def read_labels(self, words: Sequence[str]) -> Tensor:
+        """Labels for class names, or for indices unless the base's own numbering has moved."""
+        labels, moved = (
+            class_indices(words, self.classes),
+            self.classes[: len(self.base.classes)] != self.base.classes,
+        )
+        for word, label in zip(words, labels.tolist(), strict=True):
+            if moved and word not in self.classes and label >= self.listed:
+                raise UserError(
+                    f"The adapter's classes come first, so give the base's class {word} by its name."
+                )
+        return labels
 
     def check(self, condition: Condition) -> None:
         given = fields(condition)

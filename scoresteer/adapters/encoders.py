@@ -21,7 +21,8 @@ HINT_WIDTHS = (16, 32, 96, 256, 256, 256)
 
 
 def _trainable(module: Any) -> Any:
-    return copy.deepcopy(module).requires_grad_(True)
+    # FSDP shards only contiguous weights, and a pretrained base's are channels-last.
+    return copy.deepcopy(module).to(memory_format=torch.contiguous_format).requires_grad_(True)
 
 
 class Hint(nn.Sequential):

@@ -39,7 +39,7 @@ class _Saved(NamedTuple):
 def _read(name: str, step: int | None = None) -> _Saved | None:
     """None for anyone else's model or LoRA."""
     path = Path(name).expanduser()
-    ours = Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".ckpt"
+    ours = Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".pt"
     stored, run = read_stored(name, step) if ours else (None, None)
     if stored is None:
         return None

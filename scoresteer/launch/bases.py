@@ -1,12 +1,16 @@
 """The frozen base of an adapter: pinned when training starts, and verified whenever it is opened."""
 
+import filecmp
+import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from scoresteer.errors import UserError
+from scoresteer.files import atomic
 from scoresteer.launch.config import Config
 from scoresteer.launch.loading import Opened, open_model
 from scoresteer.networks.weights import digest
@@ -50,14 +54,28 @@ def open_base(config: Config) -> tuple[Opened, str]:
 
 def pin(config: Config, run: Run) -> tuple[Config, nn.Module]:
     """The config with `base_step` and `base_digest`, the run's own if it resumes; and that base."""
+    copy = run.path / "base.pt"
     if run.identity.exists() and run.checkpoints():
         earlier = run.describe()["config"]
         unset = [key for key in ("base_step", "base_digest") if getattr(config, key) is None]
         config = config.model_copy(update={key: earlier.get(key) for key in unset})
+        if earlier.get("base") == str(copy):
+            config = config.model_copy(update={"base": str(copy)})
     opened, found = open_base(config)
+    pinned: dict[str, Any] = {"base_digest": found}
     if opened.run:
-        with suppress(OSError):  # it is kept already, or the folder is someone else's
-            _kept(opened.run, opened.step).parent.mkdir(exist_ok=True)
-            _kept(opened.run, opened.step).hardlink_to(opened.run.checkpoint(opened.step))
-    step = opened.step if opened.run else config.base_step
-    return config.model_copy(update={"base_step": step, "base_digest": found}), opened.model
+        pinned |= {"base": str(_keep(opened.run, opened.step, copy)), "base_step": opened.step}
+    return config.model_copy(update=pinned), opened.model
+
+
+def _keep(base: Run, step: int, copy: Path) -> Path:
+    """Where the checkpoint stays: in its run, by a link, or in `copy` if that folder takes none."""
+    checkpoint, link = base.checkpoint(step), _kept(base, step)
+    with suppress(OSError):
+        link.parent.mkdir(exist_ok=True)
+        link.hardlink_to(checkpoint)
+    if link.exists() and filecmp.cmp(link, checkpoint):
+        return base.path
+    with checkpoint.open("rb") as original, atomic(copy) as file:
+        shutil.copyfileobj(original, file)
+    return copy

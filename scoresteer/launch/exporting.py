@@ -87,6 +87,11 @@ def _write_merged(lora: Any, config: Config, out: Path) -> str:
     base.network.to(memory_format=torch.contiguous_format).save_pretrained(
         out / place.relative_to(pipeline.folder)
     )
+    index = pipeline.config(out / "model_index.json")
+    if any(index.get("safety_checker", ())) and not (out / "safety_checker").exists():  # it is not downloaded
+        absent = {"safety_checker": [None, None], "requires_safety_checker": False}
+        write_json(out / "model_index.json", index | absent)
+        note += "\nIt lacks the base's safety checker: pass that to `from_pretrained` as `safety_checker`.\n"
     write_text(out / "README.md", f"---\nlibrary_name: diffusers\ntags: [diffusion]\n---\n\n{note}")
     return digest(base.state_dict())
 

@@ -40,14 +40,16 @@ class Opened:
             return cfg_sweep(self.model, settings)
         return task_of(self.config).sweep(self.config, self.model, settings)
 
-    def best_scale(self, sweep: Sweep) -> float | None:
+    def best_scale(self, sweep: Sweep, strength: float = 1.0) -> float | None:
         """The winner of this kind of guidance, in the largest evaluation nearest to this step."""
         method = json.loads(json.dumps(sweep.method))
         alike = [result for result in self.results if result.complete and result.protocol.method == method]
         nearest = min(
             alike, key=lambda result: (abs(result.step - self.step), -result.protocol.n), default=None
         )
-        return nearest.best.scale if nearest else None
+        cells = nearest.cells if nearest else []
+        best = min(cells, key=lambda cell: (abs(cell.strength - strength), cell.distance), default=None)
+        return best.scale if best else None
 
 
 def load(name: str | Path, step: int | None = None, device: str | torch.device | None = None) -> Any:

@@ -52,7 +52,7 @@ def write_samples(
     settings = Sampling(**own | changes)
     sweep = sweep_of(opened, how, settings, device)
     if scale is None:
-        best = opened.best_scale(sweep)
+        best = opened.best_scale(sweep, strength)
         scale = sweep.usual if best is None else best
     elif sweep.only not in (None, scale):
         raise UserError(
@@ -106,6 +106,8 @@ def _choices(
     choices = dict(pictures)
     if asked["label"]:
         choices["label"] = class_indices(asked["label"], sweep.classes)
+        if (adapted := adapted_in(sweep.model)) and adapted.classes == list(sweep.classes):
+            choices["label"] = adapted.read_labels(asked["label"])
     elif "label" in sweep.conditions and not any(asked.values()):
         choices["label"] = torch.arange(len(sweep.classes))
     if asked["text"]:

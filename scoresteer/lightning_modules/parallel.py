@@ -34,5 +34,7 @@ def arrange(model: nn.Module, settings: Execution, device: torch.device, mesh: A
     if mesh is not None:
         from torch.distributed.fsdp import fully_shard
 
+        # A frozen base stays whole: the average shares it, so sharding it would save nothing.
+        frozen = {p for p in model.parameters() if not p.requires_grad}
         for part in (*blocks(model), model):
-            fully_shard(part, mesh=mesh["data_parallel"], reshard_after_forward=True)
+            fully_shard(part, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=frozen)

@@ -10,6 +10,14 @@ import scoresteer as ss
 from tests.adapters.helpers import SIZE
 
 
+@pytest.fixture(scope="module", autouse=True)
+def float32():
+    """The tolerances here are float32's, also on a CPU that has bfloat16."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("scoresteer.networks.hardware.fast_dtype", lambda device: None)
+        yield
+
+
 def vae():
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     return diffusers.AutoencoderKL(block_out_channels=[8, 8], norm_num_groups=4, **blocks)

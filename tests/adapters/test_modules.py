@@ -9,7 +9,7 @@ import scoresteer as ss
 from scoresteer.adapters import Adapted, ControlNet, IPAdapter, LoRA, Residual, controls
 from scoresteer.adapters.anatomy import pixel_shape
 from scoresteer.diffusion.conditions import drop
-from scoresteer.lightning_modules.parallel import arrange
+from scoresteer.lightning_modules.parallel import arrange, blocks
 from scoresteer.networks import Model
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
@@ -87,6 +87,24 @@ def test_checkpointed_blocks_recompute_with_their_own_call(task, clip):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("task", TASKS)
+def test_compiled_blocks_and_bfloat16(task, clip):
+    base = own("transformer")
+    (x, t), (adapter, condition) = inputs(base), make(task, base, clip)
+    disturb(adapter.weights(), 0.02)
+    model = Adapted(base, adapter)
+    expected = model(x, t, condition)
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = model(x, t, condition)
+    torch.testing.assert_close(rough, expected, atol=0.1, rtol=0)
+    assert all(g.isfinite().all() for g in torch.autograd.grad(rough.sum(), adapter.weights()))
+    torch.compiler.reset()
+    for block in blocks(model):
+        block.compile(backend="eager", dynamic=False)
+    found = model(x, t, condition)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), adapter.weights()) for y in (found, expected)))
+
+
 def test_stacked_loras_add_their_scaled_updates_to_the_weights():
     base = own("unet")
     loras = LoRA(base, rank=4, alpha=12, targets="conv_*,qkv"), LoRA(base, rank=2, targets="qkv,skip,head")
@@ -118,6 +136,8 @@ def test_classes_are_matched_by_name():
     base = own("transformer")
     model, (x, t) = Adapted(base, LoRA(base, ["shared", "new"])), inputs(base)
     assert model.classes == ["shared", "new", "old"]
+    with pytest.raises(ss.UserError, match="by its name"):
+        model.read(["2"])
     assert torch.equal(
         model(x, t, model.read(["old", "shared", "new"])), base(x, t, torch.tensor([0, 1, -1]))
     )

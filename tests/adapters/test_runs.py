@@ -14,7 +14,7 @@ from scoresteer.networks import checkpoints
 from scoresteer.networks.weights import digest, trained_state
 from scoresteer.records.run import Run
 from tests.adapters.helpers import TASKS, adapt, adapt_arguments, inputs
-from tests.support import assert_equal_to_rounding, assert_identical, cli, spawn, train
+from tests.support import assert_identical, cli, spawn, train
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +60,12 @@ def test_training_leaves_the_base_bit_identical(pipelines, captioned, clip):
         base, *labelled, kinds.ControlNet(base), kinds.IPAdapter(base, encoder=clip)
     ).train()
     before, trained = {k: v.clone() for k, v in model.state_dict().items()}, trained_state(model)
+    frozen = digest(base.state_dict())
     silent = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     pl.Trainer(accelerator="cpu", max_steps=4, **silent).fit(ss.Adaptation(model), data)
     changed = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
-    assert changed <= trained.keys()
+    assert digest(base.state_dict()) == frozen
+    assert all(name.startswith("adapters.") or ".lora_" in name for name in changed)
     assert len(changed) > 0.9 * len(trained)
 
 
@@ -83,10 +85,41 @@ for folder, (arguments, expected) in torch.load(sys.argv[1]).items():
     spawn(tmp_path / "cases.pt", launcher=[sys.executable, "-c", program])
 
 
-def test_two_ranks_train_what_one_does(runs, tmp_path):
-    base = runs["controlnet"].describe()["config"]["base"]
-    spawn(*adapt_arguments("controlnet", base, tmp_path, "trainer.devices=2"))
-    assert_equal_to_rounding(Run(tmp_path), runs["controlnet"])
+@pytest.mark.parametrize(
+    ("task", "base", "strategy"), [("lora", "dit", "fsdp"), ("controlnet", "ddpm", "ddp")]
+)
+def test_two_ranks_train_what_one_does(task, base, strategy, pipelines, captioned, tmp_path):
+    one = adapt(task, pipelines / base, tmp_path / "one", f"data.path={captioned}", "optimizer.lr=1e-5")
+    spawn("train", one.config, "--out", tmp_path / "two", "trainer.devices=2", f"trainer.strategy={strategy}")
+    moments = (checkpoints.read(run.checkpoint(4))["optimizer"] for run in (one, Run(tmp_path / "two")))
+    torch.testing.assert_close(*moments, rtol=1e-2, atol=1e-5)
+
+
+def test_submit_and_nightly_take_an_adapter(runs, tmp_path):
+    run = runs["adapter"]
+    assert "--nodes=2" in cli("submit", run.config, "--out", tmp_path / "job", "--nodes", 2, "--dry-run")
+    copy = Run(shutil.copytree(run.path, tmp_path / "copy"))
+    cli("train", copy.config, "--out", copy.path, "nightly.n=6")
+    cli("nightly", copy.path, "--now")
+    assert [result.step for result in copy.results()] == [2, 4]
+
+
+def test_a_base_that_takes_no_link_is_copied(run_copy, tiny_shards, tmp_path):
+    (run_copy.path / "adapted").touch()
+    run = adapt("adapter", run_copy.checkpoint(12), tmp_path / "run", f"data.path={tiny_shards}")
+    shutil.rmtree(run_copy.checkpoint(12).parent)
+    adapt("adapter", run_copy.path, run.path, "trainer.max_steps=5")
+    stacked = images(tmp_path / "stacked", run.path / "base.pt", "--adapter", run.checkpoint(5))
+    assert images(tmp_path / "samples", run.path) == stacked
+
+
+def test_unlabelled_data_is_judged_by_dinov2(tiny_run, picture, tmp_path):
+    for name in "abc":
+        shutil.copy(picture, picture.with_stem(name))
+    ss.pack(tmp_path, shards := tmp_path.with_name("unlabelled"), workers=0)
+    base = shutil.copytree(tiny_run.path, tmp_path / "base")
+    run = adapt("controlnet", base, tmp_path / "run", f"data.path={shards}", "evaluation={every: 4, n: 2}")
+    assert run.results()[0].protocol.features == "dinov2"
 
 
 def test_the_base_is_pinned(run_copy, tiny_shards, tmp_path):

@@ -11,6 +11,7 @@ from scoresteer.launch.bases import open_base, pin
 from scoresteer.launch.config import Config
 from scoresteer.launch.tasks import dsm
 from scoresteer.networks.latent import StableDiffusion
+from scoresteer.networks.pretrained import UNetDenoiser
 from scoresteer.records.run import Run
 from scoresteer.settings.data import Data
 from scoresteer.settings.model import Signature
@@ -25,6 +26,7 @@ sweep = dsm.sweep
 
 def prepare(config: Config, run: Run) -> Config:
     """The config with its base pinned, and with what it leaves open about the data taken from the base."""
+    from scoresteer.launch.data import open_data  # sampling starts faster without Lightning
 
     def describe() -> tuple[Config, Signature, tuple[int, ...]]:
         pinned, base = pin(config, run)
@@ -34,11 +36,15 @@ def prepare(config: Config, run: Run) -> Config:
     assert config.data is not None
     implied: dict[str, Any] = {"size": size, "channels": channels, "autoencoder": own.autoencoder}
     data = Data(**implied | config.data.model_dump(exclude_none=True))
-    conditions = _conditions(config, data, own)
+    catalog = open_data(data.model_copy(update={"conditions": [], "autoencoder": None})).catalog
+    conditions, evaluation = _conditions(config, data, own, catalog), config.evaluation
+    if evaluation.features == "classifier" and len(catalog.manifest.classes) < 2:  # it would have no labels
+        evaluation = evaluation.model_copy(update={"features": "dinov2", "weights": "facebook/dinov2-small"})
     if "text" in conditions and own.text_encoder:
         text = {"text_encoder": own.text_encoder, "text_length": own.text_length}
         data = data.model_copy(update={} if data.text_encoder else text)
-    return config.model_copy(update={"data": data.model_copy(update={"conditions": conditions})})
+    data = data.model_copy(update={"conditions": conditions})
+    return config.model_copy(update={"data": data, "evaluation": evaluation})
 
 
 def _signature(base: Any) -> Signature:
@@ -47,11 +53,8 @@ def _signature(base: Any) -> Signature:
     return getattr(base, "signature", plain)
 
 
-def _conditions(config: Config, data: Data, base: Signature) -> list[str]:
+def _conditions(config: Config, data: Data, base: Signature, catalog: Any) -> list[str]:
     """What to read from the data: what was asked for or is of use, and the source of the picture."""
-    from scoresteer.launch.data import open_data  # sampling starts faster without Lightning
-
-    catalog = open_data(data.model_copy(update={"conditions": [], "autoencoder": None})).catalog
     classes, members = catalog.manifest.classes, catalog.index("train").dtype.names or ()
     has = {"label": classes, "vector": catalog.manifest.vector_dim, "text": "caption" in members}
     if data.conditions is not None:
@@ -108,6 +111,12 @@ def build(config: Config, signature: Signature, base: Any = None) -> Adapted:
     own = _signature(base)
     if isinstance(base, StableDiffusion):  # it is fine-tuned at other sizes than its own
         base.shape = (base.shape[0], *signature.shape[1:])
+    labelled = signature.labels and set(signature.labels) <= set(base.classes)
+    if isinstance(base, UNetDenoiser) and base.classes and (config.loss.condition_dropout or not labelled):
+        raise UserError(
+            "This UNet2DModel has class embeddings but no null class, so it adapts only on data labelled "
+            "with its own classes (0, 1, ...), and with loss.condition_dropout=0."
+        )
     _check_data(config, signature, own.model_copy(update={"shape": base.shape}))
     return Adapted(base, _adapter(config, signature, base), classes=signature.labels)
 
