@@ -113,7 +113,7 @@ class Classifier(Features):
     def __init__(self, data: RealData, device: torch.device) -> None:
         super().__init__()
         if len(data.info.classes) < 2:
-            raise UserError("The `classifier` features need two or more classes. Use inception or dinov2.")
+            raise UserError("evaluation.features=classifier needs two or more classes. Try dinov2.")
         self.network = SmallClassifier(data.info.image_shape[0], len(data.info.classes))
         self.network.load_state_dict(ranks.first(lambda: trained_weights(data, device)))
 

@@ -57,7 +57,7 @@ def test_preempted_requeued_bit_identical_and_scored_at_night(slurm, tiny_shards
     script.write_text(script.read_text().replace("set -e", "exit 1"))
     waiting = queue(slurm, "%i")
     subprocess.run(["sbatch", "--output=/dev/null", script], check=True)
-    wait_for(lambda: "FAILED" in slurm("squeue", "--states=all"))
+    wait_for(lambda: "FAILED" in slurm("squeue", "--states=all", "--format=%T"))
     wait_for(lambda: queue(slurm) == "PENDING")
     assert queue(slurm, "%i") != waiting
     cli("nightly", run.path, "--cancel")
