@@ -95,7 +95,7 @@ class DINOv2(Features):
             ).float()
         except OSError as error:
             raise UserError(
-                f"Could not load {source!r}. Set evaluation.weights to the hub id or folder of a DINOv2 model."
+                f"Could not load {source!r}. Set evaluation.weights to a DINOv2 hub id or folder."
             ) from error
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
