@@ -1,6 +1,8 @@
 """A small image classifier that trains in seconds, for features that need no download."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import safetensors.torch
 import torch
@@ -47,7 +49,7 @@ def trained_weights(data: RealData, device: torch.device) -> dict[str, Tensor]:
     path = cache_dir("classifiers") / f"{data.info.fingerprint}-{RECIPE}.safetensors"
     if not path.exists():
         log.info("Training the feature classifier on the real data; this happens once.")
-        with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+        with _one_thread(), torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(0)
             state = {
                 name: value.cpu().contiguous() for name, value in _train(data, device).state_dict().items()
@@ -55,6 +57,17 @@ def trained_weights(data: RealData, device: torch.device) -> dict[str, Tensor]:
         with atomic(path) as file:
             file.write(safetensors.torch.save(state))
     return safetensors.torch.load_file(path)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Training amplifies rounding, so the features would otherwise depend on the cores that a rank has."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _train(data: RealData, device: torch.device) -> SmallClassifier:

@@ -75,9 +75,8 @@ def test_time_distributions(schedule):
     log_level = schedule.level(training_times(schedule, quantile, Times(mean=-0.5, std=1.2))).log()
     assert (log_level.mean().item(), log_level.std().item()) == pytest.approx((-0.5, 1.2), abs=0.02)
     t = training_times(schedule, quantile, Times(distribution="uniform", min_level=0.1))
-    assert schedule.level(t.min()) >= 0.0999 and t.mean() == pytest.approx(
-        (t.min() + schedule.t_max) / 2, rel=0.01
-    )
+    assert schedule.level(t.min()) >= 0.0999
+    assert t.mean().item() == pytest.approx((t.min().item() + schedule.t_max) / 2, rel=0.01)
 
 
 def test_random_streams_are_normal_and_independent():

@@ -56,8 +56,10 @@ def test_dropout_teaches_one_network_both_scores(mixture):
         exact = {name: toy.predict("score", x, t, y) for name, y in [("conditional", labels), ("null", None)]}
         for name, y in [("conditional", labels), ("null", None)]:
             error = (learned.predict("score", x, t, y) - exact[name]).norm()
+            print(f"t={t:.2f}, {name}: relative error {error / exact[name].norm():.3f}")
             assert error < tolerance * exact[name].norm()
-            assert error < 0.7 * (exact["conditional"] - exact["null"]).norm()
+            if t >= 0.5:  # below that, x gives its class away and the two exact scores nearly coincide
+                assert error < 0.2 * (exact["conditional"] - exact["null"]).norm()
 
 
 def test_one_dropout_draw_per_sample():
