@@ -26,7 +26,7 @@ def training_state(trainer: Trainer, module: Objective) -> dict[str, dict[str, T
         for name, p in module.model.named_parameters()
         for key, value in state.get(p, {}).items()
     }
-    return {"weights": trained_state(module.model), "ema": module.average.state(), "optimizer": optimizer}
+    return {"weights": trained_state(module.model), "optimizer": optimizer}
 
 
 def to_keep(steps: Sequence[int], results: Sequence[Result], settings: Checkpoint) -> set[int]:
@@ -58,6 +58,7 @@ class Checkpoints(EachStep):
         if self.resume:
             for part, live in training_state(trainer, module).items():
                 copy_into(live, self.resume[part])
+            module.average.load(self.resume)
             if self.resume["precision"]:  # the loss scaler's, if the earlier job had one
                 trainer.precision_plugin.load_state_dict(self.resume["precision"])
             self.resume.clear()
@@ -75,6 +76,7 @@ class Checkpoints(EachStep):
             return
         module.require_finite()
         state = {part: collect(live) for part, live in training_state(trainer, module).items()}
+        state |= module.average.save()
         progress = {"step": step, "seconds": ranks.most(self.timer.time_elapsed())}
         checkpoint = self.header | progress | state | {"precision": trainer.precision_plugin.state_dict()}
         ranks.first(lambda: self._write(step, checkpoint))

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # What may change when a run goes on: how and how long it is computed, but not what it learns from.
 CHANGEABLE = (
     *("trainer.", "execution.", "evaluation.", "checkpoint.", "wandb.", "slurm.", "nightly."),
-    *("optimizer.lr.", "optimizer.clip.", "optimizer.decay."),
+    *("optimizer.lr.", "optimizer.clip.", "optimizer.decay.", "ema.others."),
     *(f"data.{key}." for key in data.OPERATIONAL),
 )
 # What an adapter's run fills in from its base when it starts. They are compared once they are filled in.
