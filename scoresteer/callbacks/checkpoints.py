@@ -26,7 +26,8 @@ def training_state(trainer: Trainer, module: Objective) -> dict[str, dict[str, T
         for name, p in module.model.named_parameters()
         for key, value in state.get(p, {}).items()
     }
-    return {"weights": trained_state(module.model), "optimizer": optimizer}
+    own = dict(module.named_buffers(recurse=False))
+    return {"weights": trained_state(module.model), "optimizer": optimizer, "objective": own}
 
 
 def to_keep(steps: Sequence[int], results: Sequence[Result], settings: Checkpoint) -> set[int]:
@@ -57,7 +58,7 @@ class Checkpoints(EachStep):
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         if self.resume:
             for part, live in training_state(trainer, module).items():
-                copy_into(live, self.resume[part])
+                copy_into(live, self.resume.get(part, {}))
             module.average.load(self.resume)
             if self.resume["precision"]:  # the loss scaler's, if the earlier job had one
                 trainer.precision_plugin.load_state_dict(self.resume["precision"])
