@@ -14,9 +14,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from scoresteer import ranks
 from scoresteer.callbacks.step import EachStep
-from scoresteer.evaluation.progress import console
 from scoresteer.lightning_modules.objective import logging_period, record
 from scoresteer.records.run import Run
+from scoresteer.terminal import console
 
 STATUS_SECONDS, LINE_SECONDS = 5.0, 30.0
 
@@ -86,7 +86,10 @@ class Monitor(EachStep):
 
     def _show(self, module: Any, now: float, speed: float, left: int | None) -> None:
         parts = [f"step {self.step:,}", f"{speed:,.0f} images/s"]
-        parts += [f"loss {module.latest['train/loss']:.4f}"] if module.latest else []
+        shown = ("reward", "kl") if "train/reward" in module.latest else ("loss",)
+        parts += [
+            f"{name} {module.latest[key]:.4g}" for name in shown if (key := f"train/{name}") in module.latest
+        ]
         parts += [] if left is None else [f"{timedelta(seconds=left)} left"]
         self.bar.update(self.task, completed=module.progress, description=" · ".join(parts))
         if self.visible and self.bar.disable and (now - self.printed > LINE_SECONDS or module.progress >= 1):

@@ -33,8 +33,8 @@ def _absent(value: Tensor) -> float:
     return torch.nan if value.is_floating_point() else -1
 
 
-def null_like(condition: Condition) -> Condition:
-    return apply(lambda value: torch.full_like(value, _absent(value)), condition)
+def null_like(value: Tensor) -> Tensor:
+    return torch.full_like(value, _absent(value))
 
 
 def blank(value: Tensor, rows: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def unguided(condition: Condition) -> dict[str, Tensor]:
 
 def with_null(condition: Condition) -> Condition:
     """The B rows of the condition, then the B rows of its null branch."""
-    both = apply(lambda value: torch.cat([value, torch.full_like(value, _absent(value))]), condition)
+    both = apply(lambda value: torch.cat([value, null_like(value)]), condition)
     kept = {name: torch.cat([value, value]) for name, value in unguided(condition).items()}
     return fields(both) | kept if kept else both
 

@@ -17,7 +17,6 @@ from scoresteer.lightning_modules.meter import Meter
 from scoresteer.lightning_modules.muon import Muon
 from scoresteer.lightning_modules.parallel import arrange
 from scoresteer.networks.hardware import prepare_for_sampling
-from scoresteer.networks.weights import collect
 from scoresteer.settings import training as settings
 from scoresteer.settings.section import Given
 
@@ -56,7 +55,7 @@ class Objective(LightningModule):
             settings.Optimizer.given(optimizer),
             settings.Execution.given(execution),
         )
-        self.average = Average(model, settings.Average.given(ema).length)
+        self.average = Average(model, **settings.Average.given(ema).model_dump())
         self.meters = {"train": Meter(), "val": Meter()}
         self.progress, self.samples_per_step, self.arranged = 0.0, 0, False
         self.latest: dict[str, float] = {}
@@ -66,9 +65,9 @@ class Objective(LightningModule):
         """The per-sample loss of `model`, which is `self.model` in training and its average in validation."""
         raise NotImplementedError
 
-    def averaged(self) -> Any:
+    def averaged(self, length: float | None = None) -> Any:
         """A frozen copy of the model with the averaged weights: the one to sample from."""
-        model, trainer = self.average.model(), self._trainer
+        model, trainer = self.average.model(length), self._trainer
         device = trainer.strategy.root_device if trainer else self.device
         prepare_for_sampling(model, str(trainer.precision) if trainer else "auto", device)
         return model
@@ -113,13 +112,17 @@ class Objective(LightningModule):
         rate = learning_rate(self.progress + 0.5 / self.budget.steps, self.optimizer_settings)
         for group in optimizer.param_groups:
             group["lr"] = rate
-        optimizer.step(closure=optimizer_closure)
+        self.descend(optimizer, optimizer_closure)
         self.average.update(step)
         self.progress = self.budget.spent(step)
         if step % logging_period(self.trainer) == 0 or self.progress >= 1:
             self.latest = self.meters["train"].read("train")  # the only wait for the device
             _require(math.isfinite(self.latest["train/loss"]), step)
             record(self.trainer, self.latest | {"train/lr": rate}, step)
+
+    def descend(self, optimizer: Any, closure: Any) -> None:
+        """Update the weights from one step's batches."""
+        optimizer.step(closure=closure)
 
     def require_finite(self) -> None:
         """Raise on every rank if a weight is not finite, so that such a state is never saved."""
@@ -148,10 +151,10 @@ class Objective(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.require_finite()
-        checkpoint["ema"] = collect(self.average.weights)
+        checkpoint |= self.average.save()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.average.weights = checkpoint["ema"]
+        self.average.load(checkpoint)
 
 
 def _unpack(batch: Any) -> tuple[Tensor, Condition, Tensor | None]:

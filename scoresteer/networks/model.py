@@ -10,6 +10,7 @@ from scoresteer.diffusion.denoiser import NetworkDenoiser, check_labels
 from scoresteer.diffusion.schedules import SCHEDULES
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
+from scoresteer.networks.own import in_data_units, own_network
 from scoresteer.networks.text import TextEncoder
 from scoresteer.networks.transformer import Transformer
 from scoresteer.networks.unet import UNet
@@ -22,7 +23,14 @@ class Model(NetworkDenoiser):
     def __init__(self, architecture: Architecture, signature: Signature) -> None:
         shape, sizes = signature.shape, signature.sizes()
         network: nn.Module
-        if architecture.backbone == "unet":
+        if architecture.network:
+            network = own_network(architecture, signature)
+        elif len(shape) != 3:
+            raise UserError(
+                f"The built-in backbones take samples of shape (C, H, W), not {shape}. "
+                "Set model.network=file.py:Class."
+            )
+        elif architecture.backbone == "unet":
             network = UNet(shape, architecture.unet, **sizes)
         else:
             network = Transformer(shape, architecture.transformer, **sizes)
@@ -42,6 +50,8 @@ class Model(NetworkDenoiser):
         return TextEncoder(name, self.signature.text_length) if name else None
 
     def decode(self, x: Tensor) -> Tensor:
+        if self.signature.center:
+            return in_data_units(x, self.signature)
         return x if self.autoencoder is None else self.autoencoder.to(x.device).decode(x)
 
     def read(self, words: Sequence[str]) -> Condition:

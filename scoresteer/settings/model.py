@@ -58,6 +58,12 @@ class Architecture(Section):
     """Which of the two sections below describes the network."""
     transformer: Transformer = Transformer()
     unet: UNet = UNet()
+    network: str | None = None
+    """file.py:Class, a network of your own in place of the backbone. Training runs the file."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments of that class, such as model.arguments.width=256."""
+    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    """The hash of that class's file. Training fills it in."""
     schedule: Literal["flow", "vp", "edm"] = "flow"
     """The forward process."""
     prediction: Literal["velocity", "noise", "clean"] = "velocity"
@@ -76,6 +82,8 @@ class Signature(Section):
     text_length: NonNegativeInt = 0
     autoencoder: str | None = None
     text_encoder: str | None = None
+    center: tuple[float, ...] = ()  # arrays are modelled as (sample - center) / spread; empty for images
+    spread: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, info: Any) -> Self:

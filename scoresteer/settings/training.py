@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from scoresteer.settings.section import Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Length = Annotated[float, Field(gt=0, le=0.28)]
 
 
 class Times(Section):
@@ -46,8 +47,10 @@ class Optimizer(Section):
 
 
 class Average(Section):
-    length: Annotated[float, Field(gt=0, le=0.28)] = 0.05
+    length: Length = 0.05
     """Width of the average, as a share of the steps so far (sigma_rel of Karras et al., 2024)."""
+    others: Annotated[tuple[Length, ...], Field(max_length=8)] = (0.02, 0.15)
+    """More lengths to keep, for `evaluate --ema` to choose from. Each is another copy of the weights."""
 
 
 class Execution(Section):
