@@ -3,7 +3,10 @@ from . import diffusion as diffusion
 from . import networks as networks
 from . import steering as steering
 from .callbacks.grid import GuidanceGrid as GuidanceGrid
+from .callbacks.watch import RewardWatch as RewardWatch
+from .datamodules.arrays import ArrayDataModule as ArrayDataModule
 from .datamodules.packing import pack as pack
+from .datamodules.prompts import Prompts as Prompts
 from .datamodules.shards import ShardDataModule as ShardDataModule
 from .diffusion.denoiser import Denoiser as Denoiser
 from .diffusion.denoiser import NetworkDenoiser as NetworkDenoiser
@@ -12,4 +15,8 @@ from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
 from .launch.loading import load as load
 from .lightning_modules.adaptation import Adaptation as Adaptation
+from .lightning_modules.adjoint import AdjointMatching as AdjointMatching
+from .lightning_modules.ddpo import DDPO as DDPO
+from .lightning_modules.draft import DRaFT as DRaFT
 from .lightning_modules.dsm import ConditionalDSM as ConditionalDSM
+from .trusted import trust as trust

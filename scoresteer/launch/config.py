@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 from scoresteer.errors import UserError, suggest
 from scoresteer.records.run import Run
 from scoresteer.settings import adaptation, job, steering, training
+from scoresteer.settings import finetuning as tuning
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation, Seed
 from scoresteer.settings.model import Architecture
@@ -28,22 +29,33 @@ PATHS = ("data.path", "data.validation")
 PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.weights", "ip_adapter.encoder")
 # The keys that a task needs. It refuses those that only other tasks read.
 NEEDS = {"classifier": ("base",), "predictor": ("base",), "learned-h": ("base", "reward")}
-NEEDS |= dict.fromkeys(adaptation.TASKS, ("base",))
+NEEDS |= dict.fromkeys(adaptation.TASKS, ("base",)) | dict.fromkeys(tuning.TASKS, ("base", "reward"))
 # What a base's data lends to a job that names no data of its own.
 INHERITED = ("path", "validation", "size", "channels", "flip", "autoencoder", "fields")
 
 
 class Config(Section):
     task: Literal[
-        "dsm", "classifier", "predictor", "learned-h", "lora", "adapter", "controlnet", "ip-adapter"
+        "dsm",
+        "classifier",
+        "predictor",
+        "learned-h",
+        "lora",
+        "adapter",
+        "controlnet",
+        "ip-adapter",
+        "ddpo",
+        "draft",
+        "adjoint",
     ] = "dsm"
-    """What to train: a denoiser by denoising score matching, or a network that guides or adapts `base`."""
+    """What to train: a denoiser by denoising score matching, or a network that guides, adapts or
+    fine-tunes `base`."""
     base: str | None = None
     """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
     base_step: NonNegativeInt | None = None
-    """The checkpoint of the run `base` to adapt. By default its newest when training starts."""
+    """The checkpoint of the run `base` to use. By default its newest when training starts."""
     base_digest: str | None = None
-    """The hash that the adapted base's weights must have. Training fills it in."""
+    """The hash that the base's weights must have. Training fills it in."""
     reward: str | None = None
     """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
     seed: Seed = 0
@@ -56,6 +68,9 @@ class Config(Section):
     adapter: adaptation.Residual = adaptation.Residual()
     controlnet: adaptation.ControlNet = adaptation.ControlNet()
     ip_adapter: adaptation.IPAdapter = adaptation.IPAdapter()
+    finetuning: tuning.Finetuning = tuning.Finetuning()
+    ddpo: tuning.DDPO = tuning.DDPO()
+    draft: tuning.DRaFT = tuning.DRaFT()
     loss: training.Loss = training.Loss()
     optimizer: training.Optimizer = training.Optimizer()
     ema: training.Average = training.Average()
@@ -68,12 +83,8 @@ class Config(Section):
     nightly: job.Nightly = job.Nightly()
 
     def check_batch(self, ranks: int) -> None:
-        parts = self.trainer.accumulate_grad_batches
-        if self.data and self.data.batch_size % (ranks * parts):
-            raise UserError(
-                f"data.batch_size={self.data.batch_size} does not divide among {ranks} rank(s) and {parts} "
-                f"accumulation step(s). Choose a multiple of {ranks * parts}."
-            )
+        if self.data:
+            self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -145,7 +156,9 @@ def _read_file(source: str) -> dict[str, Any]:
 def _value(key: str, text: str) -> Any:
     """Text stays text, for its key's type to convert; but lists, null and Lightning's own keys are YAML."""
     section, _, name = key.partition(".")
-    untyped = section == "trainer" and name not in job.Trainer.model_fields
+    untyped = key.startswith("model.arguments.") or (
+        section == "trainer" and name not in job.Trainer.model_fields
+    )
     if untyped or text == "null" or (text[:1] + text[-1:] in ("[]", "{}")):
         try:
             return YAML(typ="safe", pure=True).load(text)
@@ -169,6 +182,8 @@ def build_config(keys: Mapping[str, Any]) -> Config:
     config = Config(**nested)
     if config.trainer.max_steps is None and config.trainer.max_time is None:
         raise UserError("Training needs a budget: set trainer.max_steps or trainer.max_time.")
+    if config.task in tuning.TASKS and config.trainer.strategy == "fsdp":
+        raise UserError(f"The task {config.task!r} runs under DDP only. Leave out trainer.strategy.")
     return config
 
 
@@ -182,13 +197,13 @@ def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(
                 f"The task {task!r} has no use for {key!r}. Remove the key, or choose another preset."
             )
-    if task not in adaptation.TASKS and (keys.get("base_step") or keys.get("base_digest")):
-        raise UserError(
-            f"The task {task!r} does not pin its base. For one step, give its checkpoint as base."
-        )
+    if not keys.get("base") and (keys.get("base_step") or keys.get("base_digest")):
+        raise UserError(f"The task {task!r} has no base to pin. Remove base_step and base_digest.")
     if keys.get("data.path") or not keys.get("base"):
         return dict(keys)
     if not (run := Run(str(keys["base"]))).identity.exists():
+        if task in tuning.TASKS:
+            return dict(keys) | {"data.path": tuning.NO_DATA}
         raise UserError(f"base={keys['base']} is not a run, so it lends no data. Check it, or set data.path.")
     data = run.describe()["config"]["data"]
     return flatten({"data": {name: data[name] for name in INHERITED}}) | dict(keys)
@@ -200,8 +215,10 @@ def _anchored(key: str, value: Any) -> Any:
             f"{key} holds a password or token, which would be copied into the run, its checkpoints and W&B. "
             "Give the plain URL, and put the credentials in fsspec's configuration."
         )
-    if key == "reward" and isinstance(value, str):
+    if key in ("reward", "model.network") and isinstance(value, str):
         return steering.anchored_reward(value)
+    if key == "data.path" and value == tuning.NO_DATA:
+        return value
     if not isinstance(value, str) or not value or "://" in value or value.startswith((BUNDLED, "pipe:")):
         return value
     path = Path(value).expanduser()

@@ -13,6 +13,7 @@ from scoresteer.callbacks.grid import GuidanceGrid
 from scoresteer.callbacks.mirror import mirrored
 from scoresteer.callbacks.monitor import MetricsFile, Monitor
 from scoresteer.callbacks.preemption import Deadline, Preemption, vote
+from scoresteer.datamodules.prompts import Prompts
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.progress import console
 from scoresteer.evaluation.report import write_report
@@ -20,9 +21,8 @@ from scoresteer.evaluation.tables import terminal_table
 from scoresteer.launch import slurm
 from scoresteer.launch.cluster import Layout
 from scoresteer.launch.config import Config
-from scoresteer.launch.data import open_data
 from scoresteer.launch.resume import take_over
-from scoresteer.launch.tasks import build_model, prepared, task_of
+from scoresteer.launch.tasks import build_model, data_of, prepared, task_of
 from scoresteer.launch.trainer import check_keys, make_trainer
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
@@ -37,8 +37,7 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
     check_keys(config.trainer)
     config.check_batch(ranks.count())
     config = prepared(config, run)
-    assert config.data is not None
-    data, task, chief = open_data(config.data, config.seed), task_of(config), ranks.rank() == 0
+    data, task, chief = data_of(config), task_of(config), ranks.rank() == 0
     signature = Signature.of(data.info)
     model = ranks.leading(lambda: build_model(config, signature))
     options = {key: getattr(config, key) for key in ("seed", "optimizer", "ema", "execution")}
@@ -49,11 +48,15 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
         if module.progress < 1 and result.step != config.trainer.max_steps:  # the command prints the last one
             console.print(terminal_table(result))
 
-    grid = GuidanceGrid(
-        run.evaluations, data, partial(task.sweep, config), publish, **config.evaluation.model_dump()
-    )
-    if config.evaluation.every:  # now, so that missing features stop the job before it writes anything
+    scoring = config.evaluation.model_dump() | ({"every": 0} if isinstance(data, Prompts) else {})
+    grid = GuidanceGrid(run.evaluations, data, partial(task.sweep, config), publish, **scoring)
+    if scoring["every"]:  # now, so that missing features stop the job before it writes anything
         grid.grid = Grid(data, config.evaluation, layout.device, vote)
+    watches = []
+    if config.evaluation.every and hasattr(task, "watch"):
+        watches.append(watch := task.watch(config, run, partial(write_report, run)))
+        watch.features = grid.grid and grid.grid.features
+        watch.load(data, layout.device)
 
     with ExitStack() as stack:
         resume = _claim(stack, run, config, signature, data.info.fingerprint)
@@ -61,7 +64,8 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
         timer = Deadline(timedelta(seconds=seconds) if seconds else None)
         header = {"config": config.plain(), "signature": signature.model_dump(mode="json")}
         saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
-        callbacks = [timer, saver, Preemption(), grid, Monitor(run, config.trainer.enable_progress_bar)]
+        monitor = Monitor(run, config.trainer.enable_progress_bar)
+        callbacks = [timer, saver, Preemption(), *watches, grid, monitor]
         mirror = stack.enter_context(mirrored(run, config.wandb, "train")) if chief else []
         trainer = make_trainer(config.trainer, layout, step, callbacks, [MetricsFile(run), *mirror])
         report = run.update_status if chief else lambda **values: None

@@ -15,6 +15,10 @@ from scoresteer.steering.guide import Guide
 RewardLike = Callable[..., Any]
 
 
+def on_host(value: Tensor) -> bool:
+    return value.is_cpu
+
+
 class Reward(Guide):
     """r(x): one number for each of a batch of clean samples, as a tensor, an array or a list.
 
@@ -24,26 +28,42 @@ class Reward(Guide):
     def __init__(self, function: RewardLike, classes: Sequence[str] = (), bound: float | None = None) -> None:
         super().__init__(function, classes)
         self.bound = bound
+        self.unread: tuple[Tensor, Tensor] | None = None  # the highest value so far, and the latest input
 
     def forward(self, x: Tensor, condition: Condition = None) -> Tensor:
-        return self.measure(x, condition)
+        value = self.measure(x, condition)
+        self.verify()
+        return value
 
-    def measure(self, x: Tensor, condition: Condition = None) -> Tensor:
-        """The function's (B,) values. Checking them is the one place where steering waits for the device."""
-        value = torch.as_tensor(self.call(condition, x), device=x.device)
+    def measure(self, x: Tensor, condition: Condition = None, finite: bool = False) -> Tensor:
+        """The function's (B,) values, without waiting for the device. `finite` refuses -inf too.
+
+        Values on the host are checked at once. On a device, a bad one counts as -inf until `verify`.
+        """
+        value = torch.as_tensor(self.call(condition, x))
         if value.shape not in ((len(x),), (len(x), 1)):
             raise UserError(
                 f"The reward {self.name} returned shape {tuple(value.shape)} for {len(x)} samples. "
                 "Return one number per sample."
             )
         value = self.numbers(value.reshape(-1)).to(x.dtype)
-        if not (value < math.inf).all():
+        highest = (value.abs() if finite else value).detach().max()
+        self.unread = highest.maximum(self.unread[0]) if self.unread else highest, x.detach()
+        if on_host(value):
+            self.verify()
+            return value.to(x.device, non_blocking=True)
+        return torch.where(value < math.inf, value, -math.inf)
+
+    def verify(self) -> None:
+        """Refuse what `measure` has seen since the last time, if it held NaN or infinity."""
+        unread, self.unread = self.unread, None
+        if unread and not unread[0] < math.inf:
+            highest, x = unread
             cause = "Its input is finite" if x.isfinite().all() else "Its input diverged: steer less strongly"
             raise UserError(
-                f"The reward {self.name} returned {'NaN' if value.isnan().any() else 'infinity'}. It must be "
+                f"The reward {self.name} returned {'NaN' if highest.isnan() else 'infinity'}. It must be "
                 f"defined on blurred estimates outside the data's range too. {cause}."
             )
-        return value
 
     def numbers(self, value: Tensor) -> Tensor:
         return value
@@ -63,7 +83,7 @@ class Event(Reward):
         super().__init__(constraint, classes, bound=0.0)
 
     def forward(self, x: Tensor, condition: Condition = None) -> Tensor:
-        return (self.measure(x, condition) <= 0).to(x.dtype).log()
+        return (super().forward(x, condition) <= 0).to(x.dtype).log()
 
     def numbers(self, value: Tensor) -> Tensor:
         return 0.5 - value.float() if value.dtype == torch.bool else value
@@ -97,4 +117,5 @@ class Aimed(nn.Module):
         self.reward, self.label, self.bound, self.__name__ = reward, label, reward.bound, reward.name
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.reward(x, torch.full((len(x),), self.label, device=x.device))
+        label = torch.full((len(x),), self.label, device=x.device)
+        return self.reward(x, label) if isinstance(self.reward, Event) else self.reward.call(label, x)

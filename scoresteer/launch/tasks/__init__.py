@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import torch
 from torch import nn
 
+from scoresteer import ranks
 from scoresteer.launch.config import Config
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
 from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.finetuning import TASKS as TUNING
+from scoresteer.settings.finetuning import without_images
 from scoresteer.settings.model import Signature
 from scoresteer.steering.sweep import Sweep
 
@@ -29,7 +32,8 @@ class Task(Protocol):
 
 
 def task_of(config: Config) -> Task:
-    name = "adaptation" if config.task in TASKS else config.task.replace("-", "_")
+    shared = dict.fromkeys(TASKS, "adaptation") | dict.fromkeys(TUNING, "finetuning")
+    name = shared.get(config.task, config.task.replace("-", "_"))
     return cast(Task, importlib.import_module(f"{__name__}.{name}"))
 
 
@@ -37,6 +41,16 @@ def prepared(config: Config, run: Run) -> Config:
     """The config, completed by the task's `prepare(config, run)` if it has one. Every rank must call it."""
     prepare = getattr(task_of(config), "prepare", None)
     return prepare(config, run) if prepare else config
+
+
+def data_of(config: Config) -> Any:
+    """The job's data module. Every rank must call it."""
+    from scoresteer.launch.data import open_data  # sampling starts faster without Lightning
+
+    assert config.data is not None
+    if config.task in TUNING and without_images(config.data.path):
+        return ranks.leading(lambda: task_of(config).prompts(config))  # type: ignore[attr-defined]
+    return open_data(config.data, config.seed)
 
 
 def build_model(config: Config, signature: Signature) -> nn.Module:

@@ -3,24 +3,28 @@
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+import simplejpeg
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.io import decode_image, encode_jpeg
 from torchvision.transforms.v2 import functional as images
 
 from scoresteer.errors import UserError
+from scoresteer.pixels import to_pixels
 from scoresteer.steering.reward import Reward
 
 
 def read_image(path: str) -> Tensor:
     """(4, H, W) in [0, 1]: red, green, blue and opacity."""
     try:
-        image = decode_image(str(Path(path).expanduser()), apply_exif_orientation=True)
-        colours = decode_image(str(Path(path).expanduser()), "RGB", apply_exif_orientation=True)
-    except RuntimeError as error:
+        with Image.open(Path(path).expanduser(), formats=("PNG", "JPEG", "WEBP", "GIF")) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8
+                image = Image.fromarray((np.array(image) / 257).round().astype(np.uint8))
+            return images.pil_to_tensor(image.convert("RGBA")) / 255
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the image {path}: {error}. Give a PNG, JPEG or WebP file.") from error
-    image, colours = (images.to_dtype(part, scale=True) for part in (image, colours))
-    return torch.cat([colours, image[-1:] if len(image) in (2, 4) else torch.ones_like(image[:1])])
 
 
 def check_images(x: Tensor) -> None:
@@ -70,7 +74,8 @@ def jpeg() -> Reward:
 
     def compressibility(x: Tensor) -> Tensor:
         check_images(x)
-        pixels = ((x.detach() + 1) * 127.5).round().clamp(0, 255).to("cpu", torch.uint8)
-        return torch.tensor([-len(file) / 1000 for file in encode_jpeg(list(pixels), quality=95)])
+        pixels = to_pixels(x.detach().cpu()).permute(0, 2, 3, 1).contiguous().numpy()
+        kind = ("GRAY", "Gray") if x.shape[1] == 1 else ("RGB", "420")
+        return torch.tensor([-len(simplejpeg.encode_jpeg(image, 95, *kind)) / 1000 for image in pixels])
 
     return Reward(compressibility, bound=0.0)

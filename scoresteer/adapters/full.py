@@ -1,0 +1,47 @@
+"""Full fine-tuning, written as an adapter so that the base stays at hand."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from scoresteer.adapters.adapter import Adapter, Call, Gain, scaled
+from scoresteer.errors import UserError
+from scoresteer.settings.adaptation import Method
+
+
+class Full(Adapter):
+    """W <- W + strength dW for every weight of the network, with dW zero at first."""
+
+    def __init__(self, base: Any) -> None:
+        super().__init__(base, Method(fade=None))  # weights cannot differ by sample
+        weights = dict(base.network.named_parameters())
+        self.names = list(weights)
+        self.changes = nn.ParameterList(torch.zeros_like(weight) for weight in weights.values())
+
+    def attach(self, network: nn.Module) -> None:
+        if self.names != [name for name, _ in network.named_parameters()]:
+            raise UserError("A fully fine-tuned model takes no LoRA as it is. Export it with --merge first.")
+        for k, name in enumerate(self.names):
+            path, _, leaf = name.rpartition(".")
+            parametrize.register_parametrization(network.get_submodule(path), leaf, _Changed(self, k))
+
+    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> Call:
+        return Call(gain=gain)
+
+    @torch.no_grad()
+    def merge_into(self, network: nn.Module) -> None:
+        """Add the changes to the weights of a network like the base's."""
+        for name, change in zip(self.names, self.changes, strict=True):
+            network.get_parameter(name).add_(change)
+
+
+class _Changed(nn.Module):
+    def __init__(self, adapter: Full, k: int) -> None:
+        super().__init__()
+        self.owner, self.k = [adapter], k  # in a list, so that it does not become a submodule
+
+    def forward(self, weight: Tensor) -> Tensor:
+        [adapter] = self.owner
+        return weight + scaled(adapter.changes[self.k], adapter.call["gain"]) if adapter.call else weight

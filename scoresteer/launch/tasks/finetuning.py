@@ -1,0 +1,88 @@
+"""Fine-tune an adapter of a frozen base toward a reward. Loading the result never loads the reward."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from scoresteer import ranks
+from scoresteer.adapters import Adapted
+from scoresteer.errors import UserError
+from scoresteer.launch.bases import open_base, pin
+from scoresteer.launch.config import Config
+from scoresteer.launch.steering import open_reward
+from scoresteer.launch.tasks import adaptation
+from scoresteer.networks.latent import StableDiffusion
+from scoresteer.records.run import Run
+from scoresteer.records.watch import FOLDER
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.finetuning import NO_DATA, without_images
+from scoresteer.settings.model import Signature
+from scoresteer.steering.sweep import Sweep
+
+if TYPE_CHECKING:
+    from scoresteer.callbacks.watch import RewardWatch
+    from scoresteer.lightning_modules.objective import Objective
+
+build = adaptation.build
+
+
+class _Described(Signature):
+    fingerprint: str
+
+
+def prepare(config: Config, run: Run) -> Config:
+    assert config.data is not None
+    if not without_images(config.data.path):
+        return adaptation.prepare(config, run)
+    config, evaluation = ranks.first(lambda: pin(config, run)[0]), config.evaluation
+    if evaluation.features == "classifier":  # it would have no images to learn from
+        evaluation = evaluation.model_copy(update={"features": "dinov2", "weights": "facebook/dinov2-small"})
+    return config.model_copy(update={"evaluation": evaluation})
+
+
+def prompts(config: Config) -> Any:
+    """The data module of a config that names no images."""
+    from scoresteer.datamodules.manifest import key_of
+    from scoresteer.datamodules.prompts import Prompts, read_prompts
+
+    assert config.data is not None
+    base, path = open_base(config)[0].model, config.data.path
+    signature = adaptation.signature_of(base)
+    words = list(signature.labels) if path == NO_DATA else read_prompts(Path(path))
+    if path == NO_DATA and (others := set(base.conditions) - {"label"}):
+        remedy = "a .txt file of prompts, or to shards" if "text" in others else "shards"
+        raise UserError(f"The base is conditioned on {min(others)}. Set data.path to {remedy} that hold it.")
+    if words and "text" not in base.conditions:
+        try:
+            base.check(base.read(words))
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+    data = Prompts(words, config.data.batch_size, config.seed)
+    data.info = _Described(**signature.model_dump(), fingerprint=key_of(*words))
+    return data
+
+
+def objective(config: Config, model: Adapted, **options: Any) -> "Objective":
+    from scoresteer.lightning_modules import adjoint, ddpo, draft
+
+    reward = ranks.leading(lambda: open_reward(str(config.reward), torch.device("cpu")))
+    options |= {"finetuning": config.finetuning}
+    if config.task == "ddpo":
+        return ddpo.DDPO(model, reward, config.ddpo, **options)
+    if config.task == "draft":
+        return draft.DRaFT(model, reward, config.draft, **options)
+    return adjoint.AdjointMatching(model, reward, **options)
+
+
+def watch(config: Config, run: Run, on_check: Callable[[], None]) -> "RewardWatch":
+    from scoresteer.callbacks.watch import RewardWatch
+
+    return RewardWatch(run.path / FOLDER, on_check, **config.evaluation.model_dump())
+
+
+def sweep(config: Config, model: Adapted, settings: Sampling) -> Sweep:
+    scale = config.finetuning.scale_for(isinstance(model.base, StableDiffusion))
+    return replace(adaptation.sweep(config, model, settings), usual=scale)

@@ -1,0 +1,194 @@
+"""What the methods of reward fine-tuning share: paths, the KL to the base, and its weight."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scoresteer.adapters.adapted import Adapted
+from scoresteer.diffusion.conditions import Condition
+from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser, class_indices
+from scoresteer.diffusion.randomness import Randomness
+from scoresteer.errors import UserError
+from scoresteer.lightning_modules.objective import Losses, Objective, logging_period
+from scoresteer.networks.latent import StableDiffusion
+from scoresteer.settings import finetuning as settings
+from scoresteer.settings.section import Given
+from scoresteer.steering.cfg import CFG
+from scoresteer.steering.guide import check_classes
+from scoresteer.steering.paths import Paths, roll_out
+from scoresteer.steering.reward import Aimed, Event, Reward, RewardLike, as_reward
+
+CALIBRATION = 128  # samples of the base, which give its rewards' deviation to about 7%
+
+
+@dataclass(frozen=True)
+class Visit:
+    """V steps of each of B paths, evaluated again. A sum over them, times `share`, stands for all steps."""
+
+    steps: Tensor  # (V, B)
+    clean: Tensor  # (V, B, ...) the model's D, with its gradient
+    change: Tensor  # that, less the base's D
+    kl: Tensor  # (B,) of the whole path
+    share: float
+
+
+class Finetuning(Objective):
+    """max E r(x) - lambda KL(paths of the model || paths of the base), over the model's own samples.
+
+    A batch lends its size and its conditions alone. The base of an `Adapted` model is that model with its
+    adapters off; of any other, a frozen copy as it is now. The reward sees decoded samples. `finetuning`
+    takes the keys of the config's section, and `options` those of `Objective`.
+    """
+
+    model: Denoiser
+    deviation: Tensor  # of the base's rewards under one condition; 0 until the first step has measured it
+
+    def __init__(
+        self,
+        model: Denoiser,
+        reward: RewardLike,
+        finetuning: Given[settings.Finetuning] = None,
+        **options: Any,
+    ) -> None:
+        for part in model.modules():
+            if isinstance(part, NetworkDenoiser):
+                part.autocast = None  # it was loaded for sampling; in training the Trainer's precision holds
+        if not any(p.requires_grad for p in model.parameters()):
+            raise UserError("The model is frozen. Give Adapted(model, LoRA(model)), or Full in LoRA's place.")
+        super().__init__(model, **options)
+        self.finetuning = given = settings.Finetuning.given(finetuning)
+        self.scale = given.scale_for(any(isinstance(part, StableDiffusion) for part in model.modules()))
+        if self.scale != 1 and not model.conditions:
+            raise UserError(f"finetuning.scale={self.scale:g} needs a conditional model. Leave it out.")
+        self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 64)
+        # In lists, so that they are neither trained nor saved.
+        self.reward = [_aimed(as_reward(reward), model, given.label)]
+        self.copies = [] if isinstance(model, Adapted) else [copy.deepcopy(model).requires_grad_(False)]
+        self.register_buffer("deviation", torch.zeros(()))
+
+    def setup(self, stage: str) -> None:
+        self.trainer.limit_val_batches = 0  # held-out images have nothing to say about a reward
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.calibrated = bool(self.deviation)
+        for module in (self.model, *self.reward, *self.copies):
+            module.to(self.device).eval()  # with dropout, a step evaluated again would be another step
+
+    def guided(self, model: Denoiser) -> Denoiser:
+        return CFG(model, self.scale)
+
+    @contextmanager
+    def base(self, model: Denoiser) -> Iterator[Denoiser]:
+        """The base of `model`, which is `self.model` or its average, for a while."""
+        with model.at(0) if isinstance(model, Adapted) else nullcontext(self.copies[0]) as base:
+            yield base
+        torch.clear_autocast_cache()  # weights that were cast under no_grad would pass no gradient
+
+    def rewards(self, samples: Tensor, condition: Condition) -> Tensor:
+        """(B,) rewards, in float32 whatever the Trainer's precision."""
+        pixels = self.model.decode(samples)
+        with torch.autocast(samples.device.type, enabled=False):
+            return self.reward[0].measure(pixels, condition, finite=True)
+
+    def ascent(self, paths: Paths) -> tuple[Tensor, Tensor]:
+        """The rewards, and their gradient in the samples. The decoder's graph is freed at once."""
+        name, x = self.reward[0].name, paths.samples.detach().requires_grad_()
+        try:
+            rewards = self.rewards(x, paths.condition)
+        except RuntimeError as error:
+            if "Tensor that requires grad" not in str(error):
+                raise
+            raise _no_gradient(name) from error
+        if not rewards.requires_grad:
+            raise _no_gradient(name)
+        return rewards.detach(), torch.autograd.grad(rewards.sum(), x)[0]
+
+    def everyone(self, values: Tensor) -> Tensor:
+        """The rows of all ranks, in the order of the global batch. They never leave the device."""
+        gathered: Any = self.all_gather(values.detach().contiguous())
+        return gathered.reshape(-1, *values.shape[1:])
+
+    def roll_out(self, condition: Condition, randomness: Randomness, attached: int = 0) -> Paths:
+        if not self.calibrated:
+            self.calibrate(condition, randomness.fork("calibration"))
+        return roll_out(self.guided(self.model), condition, self.finetuning.steps, randomness, attached)
+
+    @torch.no_grad()
+    def calibrate(self, condition: Condition, randomness: Randomness) -> None:
+        self.reward[0].check(condition)
+        self.model.check(condition)
+        rounds = max(2, math.ceil(CALIBRATION / (len(randomness.keys) * self.trainer.world_size)))
+        with self.base(self.model) as base:
+            paths = (
+                roll_out(self.guided(base), condition, self.finetuning.steps, randomness.fork(k))
+                for k in range(rounds)
+            )
+            rewards = torch.stack([self.rewards(path.samples, condition) for path in paths], 1)
+        self.reward[0].verify()
+        self.deviation.copy_(self.everyone(rewards).double().var(1).mean().sqrt())
+        if not self.deviation:
+            raise UserError(
+                f"The reward {self.reward[0].name} is the same for every sample of the base, so there is "
+                "nothing to learn from. Give one that also tells near misses from far ones."
+            )
+        self.calibrated = True
+
+    def visit(self, paths: Paths, randomness: Randomness, turn: int = 0) -> Visit:
+        """Evenly spaced steps from a random start. Later turns fill the gaps of earlier ones."""
+        count, visits = len(paths.states), min(self.finetuning.visits, len(paths.states))
+        start = (randomness.fork("visit").uniform() * count).long() + turn
+        steps = (start + torch.arange(visits, device=start.device)[:, None] * count // visits) % count
+        with torch.no_grad(), self.base(self.model) as base:
+            reference = paths.evaluate(self.guided(base), steps)
+        clean = paths.evaluate(self.guided(self.model), steps)
+        change, share = clean - reference, count / visits
+        return Visit(steps, clean, change, share * paths.inner(change, change, steps).sum(0) / 2, share)
+
+    def temperature(self, kl: Tensor) -> Tensor:
+        """lambda, given the (B,) KLs of this rank's paths."""
+        if self.finetuning.temperature is not None:
+            return torch.full_like(self.deviation, self.finetuning.temperature)
+        excess = (self.everyone(kl).mean() / self.kl_budget).clamp(min=1)
+        return self.finetuning.relative * self.deviation * excess**2
+
+    def regularised(self, rewards: Tensor, gain: Tensor, visit: Visit, unit: Tensor | None = None) -> Losses:
+        """The loss (lambda KL - r) / deviation. `gain` (B,) stands in for r in the gradient."""
+        temperature = self.temperature(visit.kl)
+        descent = (temperature * visit.kl - gain) / (self.deviation if unit is None else unit)
+        loss = ((temperature * visit.kl - rewards) / self.deviation).detach() + (descent - descent.detach())
+        figures = {"reward": rewards, "kl": visit.kl, "temperature": temperature.expand_as(loss)}
+        return {"loss": loss} | figures, None
+
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        if (self.global_step + 1) % logging_period(self.trainer) == 0:  # the host is about to wait anyway
+            self.reward[0].verify()
+
+    def require_finite(self) -> None:
+        self.reward[0].verify()
+        super().require_finite()
+
+
+def _aimed(reward: Reward, model: Denoiser, label: str | None) -> Reward:
+    """The reward with its one label, or else checked against the model's conditions."""
+    if isinstance(reward, Event):
+        raise UserError(f"Fine-tuning needs finite rewards, and {reward.name} is an event. Give a penalty.")
+    if label is not None:
+        if reward.field != "label":
+            raise UserError(f"The reward {reward.name} takes no label, so leave out finetuning.label.")
+        return as_reward(Aimed(reward, int(class_indices([label], reward.classes or model.classes))))
+    if reward.field == "label":
+        if "label" not in model.conditions:
+            raise UserError(f"The reward {reward.name} takes a label. Name one in finetuning.label.")
+        check_classes(model, reward.classes, f"Without finetuning.label, the reward {reward.name}")
+    return reward
+
+
+def _no_gradient(name: str) -> UserError:
+    return UserError(f"The reward {name} has no gradient. Use ddpo, or write it in torch operations.")

@@ -1,0 +1,54 @@
+"""Settings of reward fine-tuning."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from scoresteer.settings.section import Section
+
+TASKS = ("ddpo", "draft", "adjoint")
+NO_DATA = "none"  # as data.path: the base's classes in turn, or no condition
+
+
+def without_images(path: str) -> bool:
+    """Whether this data.path gives conditions alone."""
+    return path == NO_DATA or path.lower().endswith(".txt")
+
+
+class Finetuning(Section):
+    temperature: NonNegativeFloat | None = None
+    """The lambda of E r - lambda KL, in the reward's units. It replaces `relative` and `kl_budget`."""
+    relative: PositiveFloat = 0.05
+    """lambda, in standard deviations of the base's rewards under one condition."""
+    kl_budget: PositiveFloat | None = None
+    """Past this KL, in nats per sample, lambda rises as its square. By default 1 for each 64 numbers
+    of a sample, and at least 10."""
+    steps: Annotated[int, Field(ge=2, le=1000)] = 10
+    """Steps of the stochastic sampler that draws the training samples."""
+    visits: PositiveInt = 3
+    """How many of each sample's steps, chosen at random, an update evaluates again."""
+    scale: NonNegativeFloat | None = None
+    """The CFG scale to train under. By default 5 for Stable Diffusion, and otherwise 1."""
+    label: str | None = None
+    """One class of the reward for every sample, in place of each sample's own label."""
+    full: bool = False
+    """Train every weight, in place of a LoRA."""
+    watch_every: NonNegativeInt = 100
+    """Steps between the checks for reward hacking, besides those at the start and the end."""
+
+    def scale_for(self, stable_diffusion: bool) -> float:
+        return self.scale if self.scale is not None else 5.0 if stable_diffusion else 1.0
+
+
+class DDPO(Section):
+    group: Annotated[int, Field(ge=2)] = 8
+    """Consecutive samples that share a condition."""
+    updates: Annotated[int, Field(ge=1, le=100)] = 3
+    """Updates of the weights from each batch of samples. Together they count as one step."""
+    clip: PositiveFloat = 0.2
+    """A step whose likelihood has moved by this share since it was drawn stops pulling further."""
+
+
+class DRaFT(Section):
+    last: PositiveInt | None = None
+    """K: the gradient goes back through this many of the last steps. By default, all but the first."""
