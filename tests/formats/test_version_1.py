@@ -1,0 +1,80 @@
+"""What release 0.1.0 wrote, by `write.py`. It is never written again, and every release must open it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import scoresteer as ss
+from scoresteer.networks import checkpoints
+from scoresteer.records.run import Run
+from tests.support import cli
+
+FIXTURES = Path(__file__).with_name("version-1")
+RECORDED = safetensors.torch.load_file(FIXTURES / "outputs.safetensors")
+EXPORTS = ["base", "lora-export", "adapter-export", "controlnet-export", "ip-adapter-export"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    monkeypatch.setattr("scoresteer.networks.hardware.fast_dtype", lambda device: None)
+
+
+def assert_as_recorded(path, name):
+    model, (x, t, label) = ss.load(path, device="cpu"), (RECORDED[key] for key in ("x", "t", "label"))
+    pictures = model.derive(x.tanh(), {}) if hasattr(model, "derive") else {}
+    found = model(x, t) if name == "classifier" else model(x, t, {"label": label} | pictures)
+    torch.testing.assert_close(found, RECORDED[name], atol=2e-5, rtol=0)
+
+
+def test_the_shards_hold_the_same_samples_in_the_same_order():
+    data = ss.ShardDataModule("shards", batch_size=8)
+    torch.testing.assert_close(data.images(torch.arange(12)), (RECORDED["pixels"], RECORDED["labels"]))
+    assert torch.equal(next(iter(data.train_dataloader()))["index"], RECORDED["order"])
+    assert (data.info.classes, data.info.validation_count) == (["red", "green", "blue"], 3)
+    assert data.info.fingerprint == Run("transformer").describe()["data"]
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_gives_the_recorded_output(name):
+    assert_as_recorded(name, name)
+    assert name == "base" or (RECORDED[name] - RECORDED["base"]).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("name", ["transformer", "unet", "classifier", "lora"])
+def test_a_run_opens_exports_resumes_and_evaluates(name):
+    run = Run(name)
+    cli("export", name, "--out", "exported")
+    for path in (name, shutil.copy(run.checkpoint(8), "alone.pt"), "exported"):
+        assert_as_recorded(path, name)
+
+    identity = run.describe()  # as a run holds its base's path, which the fixture cannot know
+    identity["config"]["base"] = identity["config"]["base"] and str(Path("base").absolute())
+    run.identity.write_text(json.dumps(identity))
+    # Too low a rate to move anything, so that what differs afterwards was not restored.
+    cli("train", run.config, "--out", name, "trainer.max_steps=9", "optimizer.lr=1e-12", "evaluation.every=0")
+    before, after = map(checkpoints.read, ("alone.pt", run.checkpoint(9)))
+    for key, value in before["weights"].items():
+        torch.testing.assert_close(after["weights"][key], value)
+    assert {value.item() for key, value in after["optimizer"].items() if key.endswith(":step")} == {9}
+    assert after["optimizer"].keys() == before["optimizer"].keys()
+
+    result = json.loads(cli("evaluate", name, "--n", 6, "--steps", 2, "--scales", "1,2", "--json"))
+    assert (result["step"], [cell["scale"] for cell in result["cells"]]) == (9, [1, 2])
+
+
+@pytest.mark.parametrize("model", ["transformer", "base"])
+def test_an_evaluation_still_names_the_best_scale(model):
+    [path] = Path("transformer/evaluations").glob("*.json")
+    stored = json.loads(path.read_bytes())
+    [result] = Run("transformer").results()
+    assert result.name == path.stem
+    assert [cell.distance for cell in result.cells] == [cell["distance"] for cell in stored["cells"]]
+    assert json.loads(cli("status", "transformer", "--json"))["best"]["scale"] == stored["best_scale"] != 1
+    assert (
+        json.loads(cli("sample", model, "--out", "out", "--n", 1, "--json"))["scale"] == stored["best_scale"]
+    )

@@ -1,0 +1,151 @@
+task: dsm
+base: null
+base_step: null
+base_digest: null
+reward: null
+seed: 0
+data:
+  path: shards
+  batch_size: 8
+  flip: false
+  size: null
+  channels: null
+  conditions: null
+  autoencoder: null
+  text_encoder: null
+  text_length: 77
+  validation: null
+  fields:
+    image: null
+    label: cls
+    caption: txt
+    vector: vector.npy
+    control: null
+    prompt_image: null
+  workers: null
+  max_bad: null
+  cache_gb: 20.0
+model:
+  backbone: transformer
+  transformer:
+    width: 32
+    depth: 2
+    heads: 2
+    patch: 4
+    expansion: 0.5
+    dropout: 0.0
+  unet:
+    widths:
+    - 128
+    - 256
+    - 256
+    blocks: 2
+    attention:
+    - 1
+    - 2
+    dropout: 0.0
+  schedule: flow
+  prediction: velocity
+predictor:
+  width: 32
+  blocks: 1
+h:
+  temperature: 1.0
+  labels: []
+  event: false
+lora:
+  fade: auto
+  rank: 16
+  alpha: null
+  targets: null
+  condition_rate: 80.0
+  merged: false
+adapter:
+  fade: auto
+  width: 32
+  targets: null
+  condition_rate: 10.0
+controlnet:
+  fade: auto
+  control: auto
+  factor: 4
+ip_adapter:
+  fade: auto
+  encoder: facebook/dinov2-small
+  size: null
+loss:
+  weighting: velocity
+  times:
+    distribution: logit-normal
+    mean: 0.0
+    std: 1.0
+    min_level: 0.002
+  condition_dropout: 0.1
+optimizer:
+  name: muon
+  lr: 0.01
+  betas:
+  - 0.9
+  - 0.99
+  weight_decay: 0.0
+  clip: 1.0
+  warmup: 0.02
+  decay: 0.9
+ema:
+  length: 0.05
+execution:
+  compile: auto
+  checkpoint_activations: false
+trainer:
+  max_steps: 8
+  max_time: null
+  accelerator: auto
+  devices: auto
+  num_nodes: auto
+  precision: 32-true
+  strategy: auto
+  accumulate_grad_batches: 1
+  log_every_n_steps: 4
+  val_check_interval: 8
+  enable_progress_bar: true
+evaluation:
+  n: 9
+  steps: 2
+  sampler: multistep
+  interval: null
+  seed: 0
+  batch_size: null
+  scales:
+  - 1.0
+  - 3.0
+  strengths:
+  - 1.0
+  features: classifier
+  weights: null
+  reference_size: null
+  every: 8
+checkpoint:
+  every: 250
+  keep: 3
+  milestones: 0
+wandb:
+  mode: disabled
+  project: scoresteer
+  entity: null
+  name: null
+  tags: []
+slurm:
+  nodes: 1
+  gpus: null
+  cpus: null
+  partition: null
+  account: null
+  time: 04:00:00
+  warning: 120
+  setup: []
+  directives: []
+nightly:
+  n: null
+  gpus: null
+  time: 04:00:00
+  sigmas: 3.0
