@@ -15,6 +15,7 @@ from scoresteer.datamodules.writer import Members
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.text import TextEncoder
+from scoresteer.pixels import from_pixels
 
 CHUNK = 64
 
@@ -100,7 +101,7 @@ class LatentAdder:
         pixels = torch.from_numpy(np.stack(chunk.pixels)).to(_device()).permute(0, 3, 1, 2)
         parts = []
         for part in pixels.split(max(1, 2**20 // (height * width))):
-            x = part / 127.5 - 1
+            x = from_pixels(part)
             views = [
                 torch.stack(self.autoencoder.posterior(v), 1) for v in (x, x.flip(-1))[: 1 + self.mirrored]
             ]

@@ -36,9 +36,10 @@ from scoresteer.datamodules.remote import describe, filesystem, is_remote, readi
 from scoresteer.datamodules.scanning import ROLES, Scan, member_and_key, scan
 from scoresteer.datamodules.sources.items import SPLITS
 from scoresteer.datamodules.sources.trees import is_litter
-from scoresteer.datamodules.workers import cores, prefetch
+from scoresteer.datamodules.workers import prefetch
 from scoresteer.errors import UserError
 from scoresteer.files import atomic, cache_dir, write_text
+from scoresteer.host import cores
 from scoresteer.settings.data import Data, Fields
 
 MAX_SHARDS = 10**6

@@ -19,18 +19,19 @@ log = logging.getLogger(__name__)
 class DataInfo:
     count: int
     validation_count: int
-    image_shape: tuple[int, int, int]  # Of pixels: (C, H, W).
-    shape: tuple[int, int, int]  # Of what the model sees: pixels or latents.
-    std: float  # Of what the model sees.
+    shape: tuple[int, ...]  # Of what the model sees: pixels, latents or standardised arrays.
     classes: list[str]
     conditions: tuple[str, ...]
     vector_dim: int
-    text_dim: int
-    text_length: int
-    control_channels: int
-    autoencoder: str | None
-    text_encoder: str | None
     fingerprint: str  # Of the training samples and `image_shape`, wherever they lie.
+    image_shape: tuple[int, ...] = ()  # Of pixels: (C, H, W).
+    text_dim: int = 0
+    text_length: int = 0
+    control_channels: int = 0
+    autoencoder: str | None = None
+    text_encoder: str | None = None
+    center: tuple[float, ...] = ()  # Of arrays, by which they are standardised.
+    spread: tuple[float, ...] = ()
 
 
 def _conditions(catalog: Catalog, settings: Data) -> tuple[str, ...]:
@@ -67,11 +68,11 @@ def summarise(catalog: Catalog, settings: Data, validation_count: int) -> DataIn
     conditions = _conditions(catalog, settings)
     autoencoder = canonical(settings.autoencoder) or (manifest.latents and manifest.latents.autoencoder)
     image_shape = (3 if autoencoder else settings.channels or manifest.channels["image"], *size)
-    shape, std = image_shape, manifest.std
+    shape = image_shape
     if manifest.latents and manifest.latents.autoencoder == autoencoder and manifest.size == size:
-        shape, std = manifest.latents.shape, manifest.latents.std
-    elif autoencoder:  # A VAE's scaling factor is chosen to give unit variance.
-        shape, std = Autoencoder(autoencoder).latent_shape(size), 1.0
+        shape = manifest.latents.shape
+    elif autoencoder:
+        shape = Autoencoder(autoencoder).latent_shape(size)
     encoder, dim, length = None, 0, 0
     if "text" in conditions:
         encoder = canonical(settings.text_encoder) or (manifest.text and manifest.text.encoder)
@@ -85,7 +86,6 @@ def summarise(catalog: Catalog, settings: Data, validation_count: int) -> DataIn
         validation_count=validation_count,
         image_shape=image_shape,
         shape=shape,
-        std=std,
         classes=list(manifest.classes),
         conditions=conditions,
         vector_dim=manifest.vector_dim if "vector" in conditions else 0,

@@ -19,11 +19,12 @@ from scoresteer.datamodules.progress import progress
 from scoresteer.datamodules.sources.items import File, Item
 from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.datamodules.sources.trees import is_litter
-from scoresteer.datamodules.workers import cores, prefetch
+from scoresteer.datamodules.workers import prefetch
 from scoresteer.datamodules.writer import SplitWriter
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
 from scoresteer.files import write_text
+from scoresteer.host import cores
 from scoresteer.settings.data import Packing
 
 

@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from scoresteer.datamodules.bad import Budget
 from scoresteer.datamodules.order import samples_at
-from scoresteer.datamodules.reader import Reader
 from scoresteer.datamodules.workers import prefetch
 from scoresteer.diffusion.randomness import Randomness
 
 Batch = dict[str, Any]
+
+
+class Samples(Protocol):
+    """Random access to one split, as `Reader` gives it."""
+
+    @property
+    def count(self) -> int: ...
+
+    def read(self, samples: np.ndarray) -> tuple[dict[str, Any], dict[str, str]]: ...
 
 
 def tensors(arrays: dict[str, np.ndarray]) -> Batch:
@@ -24,7 +32,7 @@ def tensors(arrays: dict[str, np.ndarray]) -> Batch:
 class TrainingBatches:
     """Micro-batch m of rank r among W holds the stream's positions (m W + r) size + [0, size)."""
 
-    reader: Reader
+    reader: Samples
     size: int
     rank: int
     ranks: int
@@ -50,7 +58,7 @@ class TrainingBatches:
 class ValidationBatches:
     """The samples from `start`, short of `end`, less the bad ones. `classes` maps labels to training's."""
 
-    reader: Reader
+    reader: Samples
     size: int
     end: int
     classes: np.ndarray

@@ -16,11 +16,6 @@ T = TypeVar("T")
 _GUARDED = hasattr(signal, "sigtimedwait")  # Linux, and so every SLURM cluster.
 
 
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Parcel(dict):
     """Arrives as a plain dict. Its small tensors go through the pipe: shared memory costs more to set up."""
 

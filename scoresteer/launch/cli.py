@@ -20,6 +20,7 @@ from scoresteer.launch.commands import (
     status,
     submit,
     train,
+    trust,
 )
 
 app = typer.Typer(
@@ -39,6 +40,7 @@ for command in (
     submit.submit,
     nightly.nightly,
     status.status,
+    trust.trust,
     dashboard.dashboard,
 ):
     app.command()(command)

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from scoresteer.errors import UserError
+from scoresteer.host import cores
 from scoresteer.launch.slurm import run_command
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
@@ -104,9 +105,8 @@ def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["to
 def _share_cores(per_node: int) -> None:
     """Unless told otherwise, each rank would start a thread for every core of the node."""
     if per_node > 1 and "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         share = os.environ.get("SLURM_CPUS_PER_TASK") if _srun_tasks() > 1 else None
-        os.environ["OMP_NUM_THREADS"] = share or str(max(1, cores // per_node))
+        os.environ["OMP_NUM_THREADS"] = share or str(max(1, cores() // per_node))
 
 
 def _srun_tasks() -> int:
@@ -125,9 +125,8 @@ def _adopt_srun() -> None:
         "MASTER_PORT", str(15000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 15000)
     )
     if "MASTER_ADDR" not in env:
-        env["MASTER_ADDR"] = run_command("scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]).split()[
-            0
-        ]
+        hosts = run_command("scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"])
+        env["MASTER_ADDR"] = hosts.split()[0]
 
 
 def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:

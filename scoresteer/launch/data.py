@@ -1,23 +1,33 @@
 """The data module of a config."""
 
 from importlib import resources
+from typing import Any
 
 import filelock
 
 from scoresteer import ranks
+from scoresteer.datamodules.arrays import ArrayDataModule
 from scoresteer.datamodules.packing import pack
 from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.launch.config import BUNDLED
 from scoresteer.settings.data import Data
+from scoresteer.settings.finetuning import without_images
 
 
-def open_data(settings: Data, seed: int = 0) -> ShardDataModule:
+def open_data(settings: Data, seed: int = 0) -> Any:
     """Every rank must call it."""
+    if without_images(settings.path):
+        raise UserError(
+            f"data.path={settings.path} holds no images, and this needs real ones. Give shards: --data for "
+            "evaluate, data.path for train."
+        )
 
-    def open_here() -> ShardDataModule:
+    def open_here() -> Any:
+        kind = ArrayDataModule if settings.is_arrays else ShardDataModule
         path = _bundled_shards() if settings.path == BUNDLED else settings.path
-        return ShardDataModule(**settings.model_dump() | {"path": path}, seed=seed)
+        return kind(**settings.model_dump() | {"path": path}, seed=seed)
 
     return ranks.leading(open_here)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from scoresteer.errors import UserError
 from scoresteer.files import write_text
 from scoresteer.launch import slurm
 from scoresteer.launch.config import Config, build_config, read_keys
@@ -23,7 +24,9 @@ def schedule(run: Run, at: str) -> str:
         if run.identity.exists()
         else build_config(read_keys(str(run.frozen)))
     )
-    fetch(config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 1})}))
+    if config.data and config.data.is_arrays:
+        raise UserError(f"Nightly evaluation scores images, and {run.path} trains on arrays.")
+    fetch(config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 1})}), run)
     gpus = min(config.slurm.gpus or 0, 1) if config.nightly.gpus is None else config.nightly.gpus
     options = {
         "job-name": _job_name(run),
@@ -41,7 +44,6 @@ def schedule(run: Run, at: str) -> str:
 
 
 def cancel(run: Run) -> None:
-    (run.nightly / "job.sh").unlink(
-        missing_ok=True
-    )  # first, so that a job which is starting cannot queue another
+    # First, so that a job which is starting cannot queue another.
+    (run.nightly / "job.sh").unlink(missing_ok=True)
     slurm.run_command("scancel", "--me", f"--name={_job_name(run)}")

@@ -7,6 +7,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import write_text
 from scoresteer.launch import slurm
 from scoresteer.launch.config import Config
+from scoresteer.launch.preflight import ready
 from scoresteer.launch.resume import check_unchanged
 from scoresteer.records.run import Run
 
@@ -65,6 +66,7 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     slurm.run_command("sbatch", "--version")
     script_path, log_name = Run(out).slurm / "job.sh", "%A_%a.log" if len(runs) > 1 else "%j.log"
     command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
+    runs = {path: ready(config, Run(path)) for path, config in runs.items()}
     for path, config in runs.items():
         run = Run(path)
         check_unchanged(run, config)
@@ -73,7 +75,9 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
         if run.identity.exists() and run.is_training():
             raise UserError(f"{path} is being trained right now. Stop that job, or wait for it to end.")
     for path, config in runs.items():
-        check_unchanged(Run(path), config, fetch(config))
+        check_unchanged(Run(path), config, fetch(config, Run(path)))
+        if config.reward:
+            _fetch_reward(config.reward)
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
     write_text(script_path, script)
@@ -87,21 +91,29 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     return job
 
 
-def fetch(config: Config) -> str:
+def _fetch_reward(name: str) -> None:
+    """Apart from `fetch`, which also serves runs whose config the user did not write."""
+    import torch
+
+    from scoresteer.launch.steering import open_reward
+
+    open_reward(name, torch.device("cpu"))
+
+
+def fetch(config: Config, run: Run) -> str:
     """Download every weight, as compute nodes are often offline. Returns the data's fingerprint."""
     import torch
 
     from scoresteer.evaluation.features import load_features
-    from scoresteer.launch.data import open_data
-    from scoresteer.launch.tasks import build_model, task_of
+    from scoresteer.launch.tasks import build_model, data_of, prepared, task_of
     from scoresteer.launch.trainer import check_keys
     from scoresteer.networks.autoencoder import Autoencoder
     from scoresteer.networks.text import TextEncoder
     from scoresteer.settings.model import Signature
 
-    assert config.data is not None
     check_keys(config.trainer)
-    data = open_data(config.data)
+    config = prepared(config, run)
+    data = data_of(config)
     signature = Signature.of(data.info)
     task_of(config).sweep(config, build_model(config, signature), config.evaluation)
     for kind, name in [(Autoencoder, signature.autoencoder), (TextEncoder, signature.text_encoder)]:

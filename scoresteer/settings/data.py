@@ -49,7 +49,8 @@ class Fields(Section):
 
 class Data(Section):
     path: Annotated[str, Field(min_length=1)]
-    """A folder that `pack` wrote, a folder of WebDataset tars, a glob or brace pattern of them, or a URL."""
+    """A folder that `pack` wrote, a folder of WebDataset tars, a glob or brace pattern of them, or a URL.
+    Samples that are not images come from a `.npz` or `.npy` file."""
     batch_size: PositiveInt = 128
     """Samples per optimiser step, over all ranks and accumulation steps."""
     flip: bool = False
@@ -76,6 +77,19 @@ class Data(Section):
     """Unreadable samples that a rank may replace before the job stops. By default 1%, and at least 10."""
     cache_gb: Annotated[float, Field(gt=0)] = 20.0
     """Bound on the local cache of remote shards, in gigabytes."""
+
+    @property
+    def is_arrays(self) -> bool:
+        return self.path.lower().endswith((".npz", ".npy"))
+
+    def micro_batch(self, ranks: int, parts: int) -> int:
+        """The samples that a rank takes at a time, with this many accumulation steps."""
+        if self.batch_size % (ranks * parts):
+            raise UserError(
+                f"data.batch_size={self.batch_size} does not divide among {ranks} rank(s) and {parts} "
+                f"accumulation step(s). Choose a multiple of {ranks * parts}."
+            )
+        return self.batch_size // (ranks * parts)
 
 
 class Packing(Section):

@@ -49,7 +49,7 @@ def test_packed_latents_and_embeddings_equal_those_made_on_the_fly(source, tmp_p
     assert "latent" in next(iter(packed.train_dataloader()))
     [(x, condition)], [(expected, live_condition)] = batches(packed, 1), batches(live, 1)
     assert x.shape[1:] == packed.info.shape == live.info.shape == (4, 2, 3)
-    assert packed.info.std == pytest.approx(x.std().item(), rel=0.15)
+    assert packed.catalog.manifest.latents.std == pytest.approx(x.std().item(), rel=0.15)
     torch.testing.assert_close(x, expected, atol=5e-3, rtol=0)
     torch.testing.assert_close(condition, live_condition, atol=5e-3, rtol=0, equal_nan=True)
     assert sorted((~condition["text"].isnan()).all(2).sum(1).tolist()) == [0, 0, 4, 4, 4, 4, length, length]

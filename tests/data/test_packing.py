@@ -58,7 +58,7 @@ def test_mixed_sizes_wait_for_a_size_and_grey_joins_colour(tmp_path):
 def test_statistics_and_the_held_out_split(tmp_path):
     data = ShardDataModule(numbered(tmp_path, 50, validation=0.2), batch_size=40)
     source = np.load(tmp_path / "source.npz")["images"] / 127.5 - 1
-    assert (data.catalog.manifest.mean, data.info.std) == pytest.approx(
+    assert (data.catalog.manifest.mean, data.catalog.manifest.std) == pytest.approx(
         (source.mean(), source.std()), abs=1e-5
     )
     [held] = map(data.on_after_batch_transfer, data.val_dataloader())

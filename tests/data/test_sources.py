@@ -246,7 +246,7 @@ def test_npz_layouts(tmp_path, arrays):
     [
         ({"images": ARRAY / 255}, "range is ambiguous"),
         ({"images": ARRAY, "labels": LABELS[1:]}, "6 images, 5 labels"),
-        ({"images": ARRAY, "labels": np.eye(6)}, "one for each image"),
+        ({"images": ARRAY, "labels": np.eye(6)}, "one for each sample"),
         ({"images": ARRAY.reshape(6, -1)}, "has shape"),
         ({"pixels": ARRAY}, "--column image=KEY"),
         ({"images": np.array([{}], object)}, "pickled"),

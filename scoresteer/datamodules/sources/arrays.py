@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from scoresteer.datamodules.labels import label_of
+from scoresteer.datamodules.manifest import PICTURES
 from scoresteer.datamodules.sources.items import Item, Source
-from scoresteer.errors import UserError
+from scoresteer.errors import UserError, suggest
 
 KEYS = {
     "image": ("images", "image", "imgs", "x", "data", "arr_0"),
@@ -60,30 +61,37 @@ def idx_source(path: Path) -> Source:
 
 
 def numpy_source(path: Path, columns: dict[str, str]) -> Source:
+    for role in columns.keys() - KEYS.keys():
+        raise UserError(f"Unknown part {role!r} in --column. {suggest(role, KEYS)}")
+    names = KEYS | {role: (key.lower(),) for role, key in columns.items()}
+    splits = read_numpy(path, names, ["image", *columns], "Name one: --column {role}=KEY")
+    return Source([item for split, arrays in splits.items() for item in _items(arrays, path, split)])
+
+
+def read_numpy(
+    path: Path, names: dict[str, tuple[str, ...]], needed: list[str], remedy: str, strict: bool = False
+) -> dict[str, dict[str, np.ndarray]]:
+    """Each split's arrays by role. A `.npy` file is the first `needed`. `strict` refuses unused arrays."""
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return Source(_items({"image": np.asarray(loaded)}, path, "train"))
+            return {"train": {needed[0]: np.asarray(loaded)}}
         with loaded:
             keys = {key.lower(): key for key in loaded}
-            names = KEYS | {role: (key.lower(),) for role, key in columns.items()}
             splits = {split: _choose(keys, names, spellings) for split, spellings in _SPELLINGS.items()}
-            for role in ("image", *columns):
-                if role not in splits["train"] or role not in KEYS:
-                    raise UserError(
-                        f"{path} has no {role} array. Name one of {list(loaded)}: --column {role}=KEY."
-                    )
+            for role in (role for role in needed if role not in splits["train"]):
+                raise UserError(f"{path} has no {role} array in {list(loaded)}. {remedy.format(role=role)}.")
+            splits = {split: chosen for split, chosen in splits.items() if needed[0] in chosen}
             if unused := set(loaded) - {key for chosen in splits.values() for key in chosen.values()}:
+                if strict:
+                    raise UserError(f"{path} has an array {min(unused)!r} of no known use. {remedy}.")
                 log.warning("Unused arrays of %s: %s.", path, ", ".join(sorted(unused)))
-            arrays = {
-                s: {role: loaded[key] for role, key in c.items()} for s, c in splits.items() if "image" in c
-            }
+            return {s: {role: loaded[key] for role, key in chosen.items()} for s, chosen in splits.items()}
     except UserError:
         raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         cause = "it holds pickled objects" if "pickle" in str(error) else error
         raise UserError(f"Cannot read {path} ({cause}). Save plain arrays with numpy.savez.") from None
-    return Source([item for split in arrays for item in _items(arrays[split], path, split)])
 
 
 def _choose(
@@ -111,26 +119,28 @@ def _pixels(array: np.ndarray, path: Path) -> np.ndarray:
     return array.astype(np.uint8, copy=False)
 
 
-def _items(arrays: dict[str, np.ndarray], path: Path, split: str) -> list[Item]:
+def conditions_of(arrays: dict[str, np.ndarray], count: int, path: Path) -> dict[str, Any]:
+    """The labels, captions and vectors among the arrays, checked against the `count` of samples."""
+    if any(len(np.atleast_1d(array)) != count for array in arrays.values()):
+        counts = ", ".join(f"{len(np.atleast_1d(array))} {role}s" for role, array in arrays.items())
+        raise UserError(f"{path} has unequal counts: {counts}.")
     parts: dict[str, Any] = {}
     for role, array in arrays.items():
         if role in ("label", "caption"):
-            if array.size != len(np.atleast_1d(array)):
-                raise UserError(f"The {role}s of {path} have shape {array.shape}. Give one for each image.")
+            if array.size != count:
+                raise UserError(f"The {role}s of {path} have shape {array.shape}. Give one for each sample.")
             values = array.reshape(-1).astype(str).tolist()
             spelt = {value: label_of(value) if role == "label" else value for value in set(values)}
             parts[role] = [spelt[value] for value in values]
         elif role == "vector":
             if array.ndim not in (1, 2) or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
                 raise UserError(f"The vectors of {path} must be finite numbers of shape (N, D).")
-            parts[role] = array.astype(np.float32).reshape(len(array), -1)
-        else:
-            parts[role] = _pixels(array, path)
-    if len(counts := {len(part) for part in parts.values()}) > 1:
-        raise UserError(
-            f"{path} has unequal counts: {', '.join(f'{len(p)} {r}s' for r, p in parts.items())}."
-        )
+            parts[role] = array.astype(np.float32).reshape(count, -1)
+    return parts
+
+
+def _items(arrays: dict[str, np.ndarray], path: Path, split: str) -> list[Item]:
+    parts: dict[str, Any] = {role: _pixels(arrays[role], path) for role in PICTURES if role in arrays}
+    parts |= conditions_of(arrays, count := len(parts["image"]), path)
     name = str(path)
-    return [
-        Item(name, **{role: part[i] for role, part in parts.items()}, split=split) for i in range(*counts)
-    ]
+    return [Item(name, **{role: part[i] for role, part in parts.items()}, split=split) for i in range(count)]

@@ -7,6 +7,7 @@ from scoresteer import signals
 from scoresteer.launch import cluster
 from scoresteer.launch.commands.options import ConfigName, Json, Overrides, RunOut, show_result
 from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.preflight import ready
 from scoresteer.launch.resume import check_unchanged
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.run import Run
@@ -15,7 +16,7 @@ from scoresteer.records.run import Run
 def train(config: ConfigName, out: RunOut, overrides: Overrides = None, json: Json = False) -> None:
     """Train a model, or resume its run if that has a checkpoint."""
     signals.defer(signal.SIGUSR1, signal.SIGTERM)  # from the start: by default they kill
-    resolved, run = build_config(read_keys(config, overrides or ())), Run(out)
+    resolved = ready(build_config(read_keys(config, overrides or ())), run := Run(out))
     check_unchanged(run, resolved)
     with cluster.joined(resolved.trainer) as layout:
         with heavy_imports():

@@ -1,0 +1,57 @@
+"""What our LightningDataModules share: an endless stream, divided among ranks and accumulation steps."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from pytorch_lightning import LightningDataModule
+
+from scoresteer.datamodules.bad import Budget
+from scoresteer.datamodules.info import DataInfo
+from scoresteer.datamodules.streams import Batch, Samples, Stream, TrainingBatches, ValidationBatches
+from scoresteer.host import cores
+from scoresteer.settings.data import Data
+
+
+class StreamingDataModule(LightningDataModule):
+    """The stream is a function of `seed` and the trainer's global step. A subclass supplies the samples."""
+
+    settings: Data
+    seed: int
+    info: DataInfo
+    budget: Budget
+    _training: Samples
+    _validation: Samples
+    _validation_classes: np.ndarray  # Training's number for each held-out class, and -1 last.
+
+    def _share(self) -> tuple[int, int, int, int]:
+        """The micro-batch size, the accumulation steps, this rank and the number of ranks."""
+        if (trainer := self.trainer) is None:
+            return self.settings.batch_size, 1, 0, 1
+        steps, ranks = trainer.accumulate_grad_batches, trainer.world_size
+        return self.settings.micro_batch(ranks, steps), steps, trainer.global_rank, ranks
+
+    def _stream(self, batches: Any, tasks: Any) -> Stream:
+        device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
+        workers = self.settings.workers
+        if workers is None and self.trainer and device != "cpu":  # On a CPU they take the model's cores.
+            mine = int(os.environ.get("SLURM_CPUS_PER_TASK", cores() // self.trainer.num_devices))
+            workers = min(max(min(mine, cores()) - 1, 1), 16)
+        return Stream(batches, tasks, workers or 0, device == "cuda", self.budget)
+
+    def train_dataloader(self) -> Stream:
+        size, steps, rank, ranks = self._share()
+        batches = TrainingBatches(self._training, size, rank, ranks, self.seed, self.settings.flip)
+        return self._stream(
+            batches, lambda: range(self.trainer.global_step * steps if self.trainer else 0, sys.maxsize)
+        )
+
+    def val_dataloader(self) -> Iterable[Batch]:
+        if not (count := self.info.validation_count):
+            return []
+        size, _, rank, ranks = self._share()
+        start, end = count * rank // ranks, count * (rank + 1) // ranks
+        batches = ValidationBatches(self._validation, size, end, self._validation_classes)
+        return self._stream(batches, lambda: range(start, end, size))

@@ -1,0 +1,83 @@
+"""The user's own networks. A stored model names one by a digest, and only copies that the user chose run."""
+
+import hashlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from scoresteer.errors import UserError, suggest
+from scoresteer.files import atomic
+
+KEPT = "network.py"  # the copy in a run or an export, for its reader
+
+
+def _parts(network: str) -> tuple[Path, str]:
+    file, _, name = network.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise UserError(f"{network!r} names no network. Write file.py:Class.")
+    return Path(file).expanduser(), name
+
+
+def _digest(source: bytes, name: str) -> str:
+    """It covers the name, so that a stored model cannot call anything else that the file defines."""
+    return hashlib.sha256(f"{name}:".encode() + source.replace(b"\r\n", b"\n")).hexdigest()[:32]
+
+
+def _copy(digest: str) -> Path:
+    """Not in the cache, which a group may share."""
+    return platformdirs.user_state_path("scoresteer") / "trusted" / f"{digest}.py"
+
+
+def is_trusted(network: str, digest: str | None) -> bool:
+    copy = _copy(str(digest))
+    return copy.is_file() and _digest(copy.read_bytes(), _parts(network)[1]) == digest
+
+
+def trust(network: str) -> str:
+    """Let the models that were trained with `file.py:Class`, as it now is, run it. Returns its digest."""
+    path, name = _parts(network)
+    if not path.is_file():
+        raise UserError(f"The network file {path} does not exist. Check its path.")
+    if not is_trusted(network, digest := _digest(source := path.read_bytes(), name)):
+        with atomic(_copy(digest)) as file:
+            file.write(source)
+    return digest
+
+
+def _checked(network: str, digest: str | None) -> Path:
+    if not is_trusted(network, digest):
+        raise UserError(
+            f"This model's network is Python code that you have not trusted. Read {KEPT} in its run or "
+            f"export, and if it is safe run `scoresteer trust FOLDER/{KEPT}:{_parts(network)[1]}`."
+        )
+    return _copy(str(digest))
+
+
+def load(network: str, digest: str | None) -> Any:
+    """What `file.py:name` defined when it had this digest. The file itself is never read."""
+    copy, (path, name), module = _checked(network, digest), _parts(network), f"scoresteer_network_{digest}"
+    if module not in sys.modules:  # registered, as dataclasses and torch.compile look modules up by name
+        spec: Any = importlib.util.spec_from_file_location(module, copy)
+        sys.modules[module] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[module])
+        except BaseException:
+            del sys.modules[module]
+            raise
+    defined = {key: value for key, value in vars(sys.modules[module]).items() if callable(value)}
+    if name not in defined:
+        raise UserError(f"{path} defines no class {name!r}. {suggest(name, defined)}")
+    return defined[name]
+
+
+def keep(model: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Copy the code of a config's `model` section, if any, to `folder`. Returns a section that names it."""
+    if not (network := model.get("network")):
+        return model
+    source = _checked(network, model["digest"]).read_bytes()
+    with atomic(folder / KEPT) as file:
+        file.write(source)
+    return model | {"network": f"{KEPT}:{_parts(network)[1]}"}
