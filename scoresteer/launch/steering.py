@@ -35,14 +35,7 @@ CONVENTIONS = {
 HOTTEST = 1e30  # the temperature at scale 0: rewards vanish, and events still hold
 
 
-def open_denoiser(name: str, device: torch.device, role: str) -> Denoiser:
-    try:
-        return _denoiser(open_model(name, None, device).model, name)
-    except UserError as error:
-        raise UserError(f"{role}: {error}") from error
-
-
-def _denoiser(model: Any, name: str) -> Denoiser:
+def as_denoiser(model: Any, name: str) -> Denoiser:
     if not isinstance(model, Denoiser):
         raise UserError(f"{name} is a guide, not a diffusion model. Give the model that it steers.")
     return model
@@ -71,7 +64,7 @@ def sweep_of(opened: Opened, how: Steering | None, settings: Sampling, device: t
     """The model's own guidance, or else the method asked for. Every rank must call it."""
     if how is None:
         return opened.sweep(settings)
-    base, guide = _denoiser(opened.model, "MODEL"), None
+    base, guide = as_denoiser(opened.model, "MODEL"), None
     if how.guide:
         task = {"autoguidance": "dsm", "universal": "predictor", "doob": "learned-h"}.get(
             how.method, how.method

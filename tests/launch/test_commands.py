@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 import sys
 
 import numpy as np
@@ -33,7 +35,7 @@ from tests.support import cli, spawn, train, train_arguments
         ("model.unet.blocks=3", "model.unet.blocks would have no effect"),
         ("data.path=http://me:secret@127.0.0.1:1/a.tar", "holds a password"),
         ("data.path=http://127.0.0.1:1/a.tar?token=secret", "holds a password"),
-        ("base_step=5", "does not pin its base"),
+        ("base_step=5", "no base to pin"),
         ("data.path=/nowhere/shards", "/nowhere/shards"),
         ("lr", "'lr' is not an override"),
     ],
@@ -44,14 +46,23 @@ def test_a_mistake_is_named_before_any_work(tiny_shards, tmp_path, override, mes
     assert not (tmp_path / "run").exists()
 
 
-def test_a_mistake_is_one_line_and_needs_no_torch(tiny_shards, tmp_path):
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sede=1", "Unknown key 'sede'. Did you mean 'seed'?"),
+        (
+            "data.path=/nowhere",
+            "The data /nowhere does not exist. Check data.path, or run `scoresteer pack`.",
+        ),
+    ],
+)
+def test_a_mistake_is_one_line_and_needs_no_torch(tiny_shards, tmp_path, override, message):
     launcher = [sys.executable, "-X", "importtime", "-m", "scoresteer"]
-    done = spawn(*train_arguments(tiny_shards, tmp_path, "sede=1"), status=1, launcher=launcher)
-    lines = done.stderr.splitlines()
-    assert [line for line in lines if not line.startswith("import time")] == [
-        "Error: Unknown key 'sede'. Did you mean 'seed'?"
+    lines = spawn(*train_arguments(tiny_shards, tmp_path, override), status=1, launcher=launcher).stderr
+    assert [line for line in lines.splitlines() if not line.startswith("import time")] == [
+        f"Error: {message}"
     ]
-    assert not any(line.endswith(" torch") for line in lines)
+    assert not re.search(r" (torch|numpy)$", lines, re.MULTILINE)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -168,3 +179,16 @@ def test_status(run_copy):
     with run_copy.locked("train"):
         assert "0:01:30" in cli("status", run_copy.path)
     assert "died" in cli("status", run_copy.path.parent)
+
+
+def test_status_ranks_the_runs_that_can_be_compared(tiny_run, tmp_path):
+    result = tiny_run.latest_result()
+    for name, shift, seed in [("worse", 5, 0), ("better", -5, 0), ("apart", -9, 1)]:
+        shutil.copytree(tiny_run.path, tmp_path / name, ignore=shutil.ignore_patterns("step-*"))
+        other = result.model_copy(deep=True)
+        other.protocol.seed = seed
+        for cell in other.cells:
+            cell.distance += shift
+        (tmp_path / name / "evaluations" / f"{other.name}.json").write_text(other.model_dump_json())
+    ranking = cli("status", tmp_path).partition("Ranked by classifier distance, n=13:")[2]
+    assert re.findall(r"/(\w+)$", ranking, re.MULTILINE) == ["better", "worse"]

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torchvision.io import decode_image
 
 import scoresteer as ss
+from scoresteer.datamodules.images import read_image
 from scoresteer.records.run import Run
 from tests.support import CLASSES, TINY, assert_identical, cli, curve, train
 
@@ -63,7 +63,7 @@ def words(line, parts):
 
 def draw(model, out, *arguments, n=12):
     summary = json.loads(cli("sample", model, "--out", out, "--n", n, "--steps", 6, "--json", *arguments))
-    return torch.stack([decode_image(path) for path in sorted((out / "images").iterdir())]).float(), summary
+    return torch.stack([read_image(path) for path in sorted((out / "images").iterdir())]).float(), summary
 
 
 def share_blue(images):
@@ -163,6 +163,18 @@ def test_the_grid_runs_while_a_guide_trains_and_its_export_samples(parts, tmp_pa
     images, summary = draw(tmp_path / "export", tmp_path / "out", "--label", "blue")
     assert summary["scale"] == run.latest_result().best.scale
     torch.testing.assert_close(images, draw(run.path, tmp_path / "again", "--label", "blue")[0])
+
+
+def test_a_guide_keeps_the_base_that_it_was_trained_with(run_copy, tiny_shards, tmp_path):
+    guide = train_guide("classifier", run_copy.path, tmp_path / "guide", "evaluation.every=0")
+    before = draw(guide.path, tmp_path / "before", n=2)[0]
+    train(tiny_shards, run_copy.path, "trainer.max_steps=14", "checkpoint.keep=1", "evaluation.every=0")
+    run_copy.checkpoint(12).unlink(missing_ok=True)  # as pruning does
+    assert torch.equal(draw(guide.path, tmp_path / "after", n=2)[0], before)
+    shutil.rmtree(run_copy.path)
+    train(tiny_shards, run_copy.path, "seed=1", "evaluation.every=0")
+    with pytest.raises(ss.UserError, match="not the base that this model was trained on"):
+        draw(guide.path, tmp_path / "wrong")
 
 
 def test_the_classifier_logs_accuracy_and_calibration_by_noise_level(parts):

@@ -1,6 +1,8 @@
 """`scoresteer status`."""
 
 import json as jsonlib
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -11,12 +13,12 @@ from scoresteer.records.run import Run, find_runs
 
 
 def status(runs: Runs, json: Json = False) -> None:
-    """Show a run's job state, step, speed, time left, last checkpoint and best scale."""
+    """Show each run's job state, step, speed, time left, last checkpoint and best scale, and rank them."""
     found = [_status(run) for run in find_runs(runs)]
     if json:
         print(jsonlib.dumps(found[0] if len(found) == 1 else found, indent=2))
     else:
-        print("\n\n".join(map(_describe, found)))
+        print("\n\n".join([*map(_describe, found), *_rankings(found)]))
 
 
 def _status(run: Run) -> dict[str, Any]:
@@ -33,6 +35,7 @@ def _status(run: Run) -> dict[str, Any]:
     best, result = None, run.latest_result()
     if result:
         best = {"step": result.step, "metric": result.protocol.names[0], "n": result.protocol.n}
+        best["protocol"] = result.protocol.key
         best |= result.best.model_dump(include={"scale", "distance", "distance_error"})
     checkpoint = max(run.checkpoints(), default=None)
     return {"run": str(run.path), **values, "job_state": queue, "last_checkpoint": checkpoint, "best": best}
@@ -55,3 +58,15 @@ def _describe(values: dict[str, Any]) -> str:
         ),
     }
     return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)
+
+
+def _rankings(found: list[dict[str, Any]]) -> Iterator[str]:
+    """The runs by their latest grids, best first. Only figures of one protocol are ranked together."""
+    groups = defaultdict(list)
+    for values in (values for values in found if values["best"]):
+        groups[values["best"]["protocol"]].append(values["best"] | {"run": values["run"]})
+    for group in (group for group in groups.values() if len(group) > 1):
+        row = "{distance:10.2f} ± {distance_error:<7.2f}{scale:7g}{step:11,}  {run}"
+        rows = [row.format(**best) for best in sorted(group, key=lambda best: best["distance"])]
+        title = "Ranked by {metric}, n={n:,}:".format(**group[0])
+        yield "\n".join([title, f"{'distance':>10} ± {'error':<7}{'scale':>7}{'step':>11}  run", *rows])

@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from scoresteer.errors import UserError
 from scoresteer.launch.config import Config
-from scoresteer.launch.tasks.guides import base_of, check_data, encoder, guiding
+from scoresteer.launch.tasks import guides
+from scoresteer.launch.tasks.guides import base_of, check_data, encoder
 from scoresteer.networks.predictor import Predictor
 from scoresteer.settings.model import Signature
 
 if TYPE_CHECKING:
     from scoresteer.lightning_modules.objective import Objective
 
-sweep = partial(guiding, "classifier")
+prepare, sweep = guides.prepare, partial(guides.guiding, "classifier")
 
 
 def build(config: Config, signature: Signature) -> Predictor:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-import torch
-
+from scoresteer import ranks
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError
+from scoresteer.launch import bases
 from scoresteer.launch.config import Config
 from scoresteer.launch.loading import open_on_every_rank
-from scoresteer.launch.steering import open_denoiser, steered_sweep
+from scoresteer.launch.steering import as_denoiser, steered_sweep
 from scoresteer.networks.predictor import Encoder, Predictor
+from scoresteer.records.run import Run
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
 from scoresteer.settings.steering import METHODS, Steering
@@ -17,8 +18,18 @@ from scoresteer.steering.guide import check_classes
 from scoresteer.steering.sweep import Sweep
 
 
+def prepare(config: Config, run: Run) -> Config:
+    """The config with its base pinned. A run that began without a pin, as in release 0.1, goes on so."""
+
+    def pinned() -> Config:
+        unpinned = run.checkpoints() and not run.describe()["config"]["base_digest"]
+        return config if unpinned else bases.pin(config, run)[0]
+
+    return ranks.first(pinned)
+
+
 def base_of(config: Config) -> Denoiser:
-    return open_denoiser(str(config.base), torch.device("cpu"), "base")
+    return as_denoiser(bases.open_base(config)[0].model, f"base={config.base}")
 
 
 def check_data(base: Denoiser, signature: Signature, *shapes: Sequence[int]) -> None:
@@ -36,8 +47,9 @@ def encoder(config: Config, shape: Sequence[int], outputs: int) -> Encoder:
 
 
 def guiding(method: str, config: Config, guide: Predictor, settings: Sampling) -> Sweep:
-    """The base's newest weights, steered by the guide."""
+    """The pinned base, steered by the guide."""
     if (needed := METHODS[method].sampler) not in (None, settings.sampler):
         raise UserError(f"This guide always samples by {needed}, not by {settings.sampler}.")
-    base = open_on_every_rank(str(config.base), None, guide.bias.device).model
+    base = open_on_every_rank(*bases.source(config), guide.bias.device).model
+    bases.verify(config, base, config.base)
     return steered_sweep(base, guide, Steering.model_validate({"method": method, "guide": "own"}), settings)

@@ -7,7 +7,8 @@ import torch
 
 from scoresteer.launch.config import Config
 from scoresteer.launch.steering import open_reward
-from scoresteer.launch.tasks.guides import base_of, check_data, encoder, guiding
+from scoresteer.launch.tasks import guides
+from scoresteer.launch.tasks.guides import base_of, check_data, encoder
 from scoresteer.networks.predictor import LogH
 from scoresteer.settings.model import Signature
 from scoresteer.steering.reward import as_event
@@ -15,7 +16,7 @@ from scoresteer.steering.reward import as_event
 if TYPE_CHECKING:
     from scoresteer.lightning_modules.objective import Objective
 
-sweep = partial(guiding, "doob")
+prepare, sweep = guides.prepare, partial(guides.guiding, "doob")
 
 
 def build(config: Config, signature: Signature) -> LogH:
