@@ -1,6 +1,7 @@
 """The guidance grid during training."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from scoresteer.callbacks.preemption import vote
 from scoresteer.callbacks.step import EachStep
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData
+from scoresteer.evaluation.drawing import Variants
 from scoresteer.evaluation.grid import Grid
 from scoresteer.lightning_modules.objective import record
 from scoresteer.records.result import Result
@@ -21,7 +23,7 @@ from scoresteer.steering.sweep import Sweep, cfg_sweep
 
 
 class GuidanceGrid(EachStep):
-    """Scores the averaged weights at each scale, `every` so many steps and at the end, into the folder `out`.
+    """Scores the averaged weights at each cell, `every` so many steps and at the end, into the folder `out`.
 
     `settings` are the keys of the config's `evaluation` section. `data` is the real data, by default the
     Trainer's data module. `sweep(model, settings)` says what the scale varies. `on_result` runs on rank 0.
@@ -51,7 +53,17 @@ class GuidanceGrid(EachStep):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         super().on_train_start(trainer, module)
+        settings = self.settings
+        if self.grid and (settings.intervals or settings.ema_lengths or settings.step_counts):
+            variants = self._variants(module)  # a mistake in the axes should not wait for the first grid
+            self.grid.plan(variants.sweep(settings, None), variants=variants)
         self.on_step(trainer, module)  # a resumed run may have been stopped in the middle of this step's grid
+
+    def _variants(self, module: Any) -> Variants:
+        model = lru_cache(1)(module.averaged)
+        return Variants(
+            lambda settings, length: self.sweep(model(length), settings), list(module.average.kept)
+        )
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
         if self.due(self.settings.every):
@@ -63,9 +75,9 @@ class GuidanceGrid(EachStep):
     def evaluate(self, trainer: Trainer, module: Any) -> None:
         if self.grid is None or (self.result and self.result.step == trainer.global_step):
             return
-        self.result = result = self.grid(
-            self.sweep(module.averaged(), self.settings), self.out, trainer.global_step
-        )
+        variants = self._variants(module)
+        sweep = variants.sweep(self.settings, None)
+        self.result = result = self.grid(sweep, self.out, trainer.global_step, variants)
         trainer.callback_metrics["eval/distance"] = torch.tensor(result.best.distance)
         record(trainer, grid_figures(result), result.step)
         if trainer.is_global_zero:

@@ -88,35 +88,33 @@ def _start(run: Run, settings: Wandb, job: str) -> Any:
 
 
 def grid_figures(result: Result) -> dict[str, float]:
-    """The result as curves over training. Only Inception's figures go under FID and IS."""
-    distance, score = (name.replace(" ", "_") for name in result.protocol.names)
-    figures = {f"eval/best_{distance}": result.best.distance, "eval/best_scale": result.best.scale}
-    for cell in result.cells:
-        values = {distance: cell.distance, score: cell.score, "agreement": cell.agreement} | cell.adherence
-        for name, value in values.items():
-            if value is not None:
-                figures[f"eval/{name}/scale_{cell.name}".replace(" ", "_")] = value
-    return figures
+    """The result as curves over training. Only Inception's figures go under FID, IS and KID."""
+    protocol, best = result.protocol, result.best
+    figures = {f"eval/best_{protocol.names[0]}": best.distance, "eval/best_scale": best.scale}
+    for cell in (cell for cell in result.cells if not cell.dropped_at):
+        for name, (value, _) in cell.figures.items():
+            figures[f"eval/{name if name == 'agreement' else protocol.title(name)}/scale_{cell.name}"] = value
+    return {key.replace(",", "").replace(" ", "_"): value for key, value in figures.items()}
 
 
 def log_grid(logger: WandbLogger, result: Result, folder: Path) -> None:
-    """Send the table, the trade-off curve and the samples."""
+    """Send the table, the trade-off curve and the samples, of the cells that have all n samples."""
     with harmless("logging a grid"):
-        distance, score = result.protocol.names
-        rows = [[c.scale, c.distance, c.distance_error, c.score, c.agreement] for c in result.cells]
+        (distance, score), cells = result.protocol.names, [c for c in result.cells if not c.dropped_at]
+        # The curve's columns have the names that the dashboard knows.
+        keys: list[Any] = ["scale", "distance", "error", "score", "agreement"]
+        rows = [[c.scale, c.distance, c.distance_error, c.score, c.agreement] for c in cells]
         headings: list[Any] = ["scale", distance, "standard error", score, "label agreement"]
+        headings += [result.protocol.title("kid"), "precision", "recall", "variant", "tied with the best"]
+        ties = result.ties
+        more = [[c.kid, c.precision, c.recall, c.point.variant, c.name in ties] for c in cells]
         across = "scale" if result.best.score is None else "score"
-        curve = wandb.Table(
-            ["scale", "distance", "error", "score", "agreement"], rows
-        )  # the dashboard's names
+        curve = wandb.Table(keys, rows)
         media: dict[str, Any] = {
-            "eval/grid": wandb.Table(headings, rows),
+            "eval/grid": wandb.Table(headings, [[*a, *b] for a, b in zip(rows, more, strict=True)]),
             "eval/trade_off": wandb.plot.line(curve, across, "distance", title=f"{distance} against {score}"),
             "eval/samples": [
-                wandb.Image(
-                    str(result.sheet(folder, cell.scale, cell.strength)), caption=f"scale {cell.name}"
-                )
-                for cell in result.cells
+                wandb.Image(str(result.sheet(folder, c.point)), caption=f"scale {c.name}") for c in cells
             ],
         }
         logger.log_metrics(media, result.step)

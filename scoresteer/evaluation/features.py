@@ -15,6 +15,7 @@ from scoresteer import ranks
 from scoresteer.errors import UserError, require
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
 from scoresteer.evaluation.data import RealData
+from scoresteer.evaluation.inception import Fused
 from scoresteer.networks.weights import digest
 
 
@@ -42,9 +43,13 @@ class Features(nn.Module):
     def digest(self) -> str:
         return digest(self.state_dict())
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def extract(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs for any number of images, on this network's device."""
-        device = next(self.parameters()).device
+        device = self.device
         with full_precision(device):
             batches = images.split(self.batch_on_cpu if device.type == "cpu" else 256)
             features, logits = zip(*(self(batch.to(device)) for batch in batches), strict=True)
@@ -72,12 +77,13 @@ class Inception(Features):
             reason = str(error).partition("\n")[0][:120]
             raise UserError(
                 f"Could not load the Inception weights from {weights or 'their download'} ({reason}). Set "
-                f"evaluation.weights to a copy of {URL_INCEPTION_V3}, or choose other evaluation.features."
+                f"evaluation.weights (--weights) to a copy of {URL_INCEPTION_V3}, or choose other features."
             ) from error
-        self.network.to(memory_format=torch.channels_last)
+        self.digest = digest(self.state_dict())  # of the weights as published, before they are fused
+        self.network = Fused(self.network)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network(images.expand(-1, 3, -1, -1))
+        return self.network(images)
 
 
 class DINOv2(Features):
@@ -113,7 +119,7 @@ class Classifier(Features):
     def __init__(self, data: RealData, device: torch.device) -> None:
         super().__init__()
         if len(data.info.classes) < 2:
-            raise UserError("evaluation.features=classifier needs two or more classes. Try dinov2.")
+            raise UserError("The classifier features need real images of two or more classes. Try dinov2.")
         self.network = SmallClassifier(data.info.image_shape[0], len(data.info.classes))
         self.network.load_state_dict(ranks.first(lambda: trained_weights(data, device)))
 
@@ -121,10 +127,12 @@ class Classifier(Features):
         return self.network(images / 127.5 - 1)
 
 
-def load_features(name: str, weights: str | None, data: RealData, device: torch.device) -> Features:
+def load_features(name: str, weights: str | None, data: RealData | None, device: torch.device) -> Features:
     """The named features, or an error; never others. Every rank must call it."""
     features: Features
     if name == "classifier":
+        if data is None:
+            raise UserError("The classifier features are trained on real images, and the reference has none.")
         features = Classifier(data, device)
     else:
         kind = {"inception": Inception, "dinov2": DINOv2}[name]

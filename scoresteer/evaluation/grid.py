@@ -1,33 +1,35 @@
 """The guidance grid: the one implementation behind the callback, `evaluate` and `nightly`."""
 
 import json
+import math
 import time
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
-from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
-from scoresteer.evaluation.data import RealData, to_pixels
+from scoresteer.evaluation.data import RealData
+from scoresteer.evaluation.drawing import Drawing, Variants
 from scoresteer.evaluation.features import Features, load_features
-from scoresteer.evaluation.progress import Poll, carry_on, in_step
-from scoresteer.evaluation.reference import Reference, reference
-from scoresteer.evaluation.requests import Requests, adapted_requests, requests
-from scoresteer.evaluation.sheets import preview_layout, save_sheet
-from scoresteer.files import write_json
+from scoresteer.evaluation.ledger import Ledger, saved
+from scoresteer.evaluation.progress import Poll, carry_on
+from scoresteer.evaluation.reference import reference
+from scoresteer.evaluation.search import round_size, survivors
 from scoresteer.networks.weights import digest
-from scoresteer.records.result import Cell, Protocol, Result
-from scoresteer.settings.evaluation import Evaluation
+from scoresteer.records.result import Cell, Point, Protocol, Result
+from scoresteer.settings.evaluation import Evaluation, no_such_average
+from scoresteer.settings.steering import METHODS
 from scoresteer.steering.sweep import Sweep
+
+MOST_CELLS = 1000
 
 
 class Grid:
-    """Scores a sweep at each scale against real data. Every rank makes one and calls it; all share the work.
+    """Scores a sweep at each point against real data. Every rank makes one and calls it; all share the work.
 
     Making it loads the features, so that a job which cannot have them fails before it trains.
     """
@@ -43,128 +45,102 @@ class Grid:
                 "Evaluation needs at least two real images. Set evaluation.every=0 to do without."
             )
 
-    def protocol(self, sweep: Sweep) -> Protocol:
+    def __call__(self, sweep: Sweep, folder: Path, step: int = 0, variants: Variants | None = None) -> Result:
+        """Write each cell to `folder` as it ends. Cells that are there for the same weights are kept.
+
+        The axes of steps, intervals and averages need `variants`.
+        """
+        drawing = Drawing(self.data, self.features, self.settings, self.poll, sweep, variants)
+        result = ranks.first(lambda: self._open(sweep, folder, step, variants))
+        if not result.to_do:
+            return result if result.complete else ranks.first(lambda: saved(result, folder))
+        real: Any = reference(self.data, self.features, self.count, self.poll)
+        ledger = Ledger(result, folder, drawing, real)
+        if self.settings.search:
+            return self._search(result, ledger)
+        for point in result.to_do:
+            result = self._add_cell(result, ledger, point)
+        return result
+
+    def protocol(self, sweep: Sweep, variants: Variants | None = None) -> Protocol:
         stack = {"adapters": model.origin} if (model := adapted_in(sweep.model)) and model.origin else {}
+        axes = self._axes(sweep, variants)
+        method = sweep.method | stack | ({"interval": None} if "interval" in axes else {})
         return Protocol(
             features=self.features.name,
             features_digest=self.features.digest,
             reference=self.data.info.fingerprint,
             reference_count=self.count,
-            method=json.loads(json.dumps(sweep.method | stack)),  # as it will be when read back
-            **self.settings.model_dump(include={"n", "steps", "sampler", "seed"}),
+            steps=max(self.settings.step_counts, default=self.settings.steps),
+            **json.loads(json.dumps({"method": method, "axes": axes})),  # as they will be when read back
+            **self.settings.model_dump(include={"n", "sampler", "seed", "search"}),
         )
 
-    def __call__(self, sweep: Sweep, folder: Path, step: int = 0) -> Result:
-        """Write each cell to `folder` as it ends. Cells that are there for the same weights are kept."""
-        info, adapted = self.data.info, adapted_in(sweep.model)
-        wanted, classes = sweep.conditions, list(sweep.classes)
-        if adapted:  # its base may take conditions and classes that this data lacks
-            unused = set(adapted.base.conditions) - set(info.conditions)
-            wanted, classes = tuple(c for c in wanted if c not in unused), classes[: len(info.classes)]
-        elif self.settings.strengths != (1.0,):
+    def _scales(self, sweep: Sweep) -> list[float]:
+        return list(self.settings.scales) if sweep.only is None else [sweep.only]
+
+    def _axes(self, sweep: Sweep, variants: Variants | None) -> dict[str, Any]:
+        settings, kept, name = self.settings, variants.lengths if variants else (), sweep.method["name"]
+        if settings.strengths != (1.0,) and not adapted_in(sweep.model):
             raise UserError("This model has no adapter, so leave out the strengths.")
-        some = not adapted and wanted == ("label",) and set() < set(classes) <= set(info.classes)
-        if "label" in wanted and not some and classes != list(info.classes):
-            raise UserError(
-                "The data's classes are not the model's. Evaluate against the data it was trained on."
-            )
-        result = ranks.first(lambda: self._open(sweep, folder, step))
-        if not result.missing:
-            return result if result.complete else ranks.first(lambda: _saved(result, folder))
-        real = reference(self.data, self.features, self.count, self.poll)
-        n = self.settings.n
-        asked = (
-            adapted_requests(self.data, adapted, wanted, n)
-            if adapted
-            else requests(self.data, wanted, n, classes)
-        )
-        for scale in result.missing:
-            for strength in result.missing_strengths(scale):
-                with adapted.at(strength) if adapted else nullcontext():
-                    result = self._add_cell(result, folder, sweep, scale, strength, asked, real)
-        return result
+        method = METHODS.get("doob" if name == "learned-h" else name)
+        if settings.intervals and (sweep.only is not None or (method and "interval" not in method.options)):
+            raise UserError("This model's guidance has no interval, so leave out the intervals.")
+        lengths = sorted(kept) if settings.ema_lengths == "all" else settings.ema_lengths
+        for length in set(lengths) - set(kept):
+            raise no_such_average(length, kept)
+        axes = {"steps": settings.step_counts, "interval": settings.intervals, "ema": lengths}
+        if variants is None and any(axes.values()):
+            raise UserError("To vary the steps or the interval, give the grid its `variants` too.")
+        if settings.search:
+            axes |= {"scale": self._scales(sweep), "strength": settings.strengths}
+        return {name: values for name, values in axes.items() if values}
 
-    def _open(self, sweep: Sweep, folder: Path, step: int) -> Result:
-        scales = list(self.settings.scales) if sweep.only is None else [sweep.only]
-        weights, protocol = digest(sweep.model.state_dict()), self.protocol(sweep)
+    def plan(self, sweep: Sweep, step: int = 0, variants: Variants | None = None) -> Result:
+        """The result with no cells yet, or else the reason why the settings do not suit the sweep."""
         result = Result(
-            step=step, weights=weights, convention=sweep.convention, protocol=protocol, scales=scales
+            step=step,
+            weights=digest(sweep.model.state_dict()),
+            convention=sweep.convention,
+            protocol=self.protocol(sweep, variants),
+            scales=self._scales(sweep),
+            strengths=list(self.settings.strengths),
         )
-        result.strengths = strengths = list(self.settings.strengths)
-        path = folder / f"{result.name}.json"
-        if path.exists() and (earlier := Result.read(path)).weights == weights:
-            return earlier.model_copy(
-                update={
-                    "scales": sorted({*scales, *(cell.scale for cell in earlier.cells)}),
-                    "strengths": strengths,
-                }
-            )
+        axes = result.protocol.axes | {"scale": result.scales, "strength": result.strengths}
+        if math.prod(map(len, axes.values())) > MOST_CELLS:
+            raise UserError(f"A grid may have at most {MOST_CELLS:,} cells. Give fewer values on its axes.")
         return result
 
-    def _add_cell(
-        self,
-        result: Result,
-        folder: Path,
-        sweep: Sweep,
-        scale: float,
-        strength: float,
-        asked: Requests,
-        real: Reference | None,
-    ) -> Result:
-        start, (layout, rows) = time.perf_counter(), preview_layout(asked.labels)
-        chunk, mine = self.settings.batch_size or fitting_batch(sweep.model), []
-        followed: list[dict[str, Tensor]] = []
-        finite = True
-        for index in in_step(self.settings.n, chunk, self.poll, f"Scale {scale:g}"):
-            with torch.no_grad():
-                condition = asked.condition(index)
-                decoded = sweep.model.decode(sweep.generate(scale, index, condition))
-            finite &= bool(decoded.isfinite().all())
-            images = to_pixels(decoded.nan_to_num())
-            if images.shape[1:] != tuple(self.data.info.image_shape):
-                shapes = f"{tuple(images.shape[1:])}, and the data's are {tuple(self.data.info.image_shape)}"
-                raise UserError(
-                    f"The model's images have shape {shapes}. Evaluate against data of its shape."
-                )
-            followed.append({k: v.cpu() for k, v in asked.adherence(index, images, condition).items()})
-            shown = torch.isin(index, layout)
-            mine.append(
-                [part.cpu() for part in (*self.features.extract(images), images[shown], index[shown])]
-            )
-        if ranks.most(not finite):  # on all ranks together, so that they can go on to other work
-            raise UserError(
-                f"The samples at scale {scale:g} hold NaN or infinity. Lower it, or take more steps."
-            )
-        parts = [part for rank in ranks.gather(mine) for part in rank]
-        followed = [part for rank in ranks.gather(followed) for part in rank]
+    def _open(self, sweep: Sweep, folder: Path, step: int, variants: Variants | None) -> Result:
+        result = self.plan(sweep, step, variants)
+        path = folder / f"{result.name}.json"
+        if path.exists() and (earlier := Result.read(path)).weights == result.weights:
+            scales = sorted({*result.scales, *(cell.scale for cell in earlier.cells)})
+            return earlier.model_copy(update={"scales": scales, "strengths": result.strengths})
+        return result
 
-        def finish() -> Result:
-            assert real is not None
-            values, logits, previews, previewed = map(torch.cat, zip(*parts, strict=True))
-            scores = real.scores(values, logits, asked.labels, self.features.knows_classes)
-            adherence = {
-                name: torch.cat([part[name] for part in followed]).mean().item() for name in followed[0]
-            }
-            figures: dict[str, Any] = scores.model_dump() | {
-                "adherence": adherence,
-                "seconds": time.perf_counter() - start,
-            }
-            result.cells.append(Cell(scale=scale, strength=strength, **figures))
-            result.cells.sort(key=lambda cell: (cell.strength, cell.scale))
-            result.rows = [self.data.info.classes[label] for label in rows]
-            result.real_agreement = None if real.agreement.isnan() else real.agreement.item()
-            result.updated = time.time()
-            save_sheet(
-                result.sheet(folder, scale, strength),
-                previews[torch.searchsorted(previewed, layout)],
-                layout >= 0,
-            )
-            return _saved(result, folder)
+    def _add_cell(self, result: Result, ledger: Ledger, point: Point) -> Result:
+        start, n = time.perf_counter(), result.protocol.n
+        draws = ledger.drawing(point, 0, n)
+        return ranks.first(lambda: ledger.add(ledger.score(point, draws, n, time.perf_counter() - start)))
 
-        return ranks.first(finish)
+    def _search(self, result: Result, ledger: Ledger) -> Result:
+        cells: dict[Point, Cell] = {}
+        alive, n = result.points, 0
+        while n < result.protocol.n:
+            n = max(round_size(len(alive), result.protocol.n), min(2 * n, result.protocol.n))
+            for point in alive:
+                cells[point] = self._grow(ledger, point, n, cells[point].seconds if point in cells else 0)
+            alive = ranks.first(partial(_halve, ledger, alive, n))
+        return ranks.first(lambda: ledger.add(*cells.values()))
+
+    def _grow(self, ledger: Ledger, point: Point, n: int, seconds: float) -> Cell:
+        """The cell at n samples, of which only those that earlier rounds did not draw are drawn."""
+        start = time.perf_counter() - seconds
+        if (have := ranks.first(lambda: len(ledger.drawn(point).get("features", ())))) < n:
+            ranks.first(partial(ledger.extend, point, ledger.drawing(point, have, n)))
+        return ranks.first(lambda: ledger.score(point, ledger.drawn(point), n, time.perf_counter() - start))
 
 
-def _saved(result: Result, folder: Path) -> Result:
-    result.complete = result.complete or not result.missing
-    write_json(folder / f"{result.name}.json", result.model_dump())
-    return result
+def _halve(ledger: Ledger, points: list[Point], n: int) -> list[Point]:
+    return survivors({point: ledger.estimates(point, n)["distance"] for point in points})

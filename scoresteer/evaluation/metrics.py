@@ -1,11 +1,13 @@
 """The Frechet distance and the Inception score, in float64."""
 
-import math
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-ERROR_SAMPLES = 4096  # enough to know a standard error to a few percent
+from scoresteer.evaluation.data import choose
+from scoresteer.evaluation.estimates import Estimate, blocks
 
 
 def moments(count: float, total: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
@@ -15,48 +17,80 @@ def moments(count: float, total: Tensor, products: Tensor) -> tuple[Tensor, Tens
 
 
 def square_root(covariance: Tensor) -> Tensor:
+    """R (D, r), with R R^T the covariance and r its rank."""
     values, vectors = torch.linalg.eigh(covariance)
-    return vectors * values.clamp(min=0).sqrt() @ vectors.T
+    kept = values >= 1e-14 * values[-1]
+    return vectors[:, kept] * values[kept].clamp(min=0).sqrt()
 
 
-def frechet_distance(features: Tensor, mean: Tensor, root: Tensor, strata: Tensor) -> tuple[float, float]:
-    """|m - mean|^2 + tr(S + R^2 - 2 (R S R)^1/2) (Heusel et al., 2017), and its standard error.
+def _products(features: Tensor, rows: Tensor, mean: Tensor, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' mean m; |m - mean|^2 + tr(S + R R^T); and a matrix with the spectrum of R^T S R.
 
-    m and S are the moments of `features` (n, D), and R = `root` is the reference covariance's square root.
-    R S R is symmetric, so the result is real at any n. The error is the delta method's: a sample at offset d
-    from m has influence 2 (m - mean)^T d + d^T (I - R (R S R)^-1/2 R) d. Samples drawn in fixed numbers per
-    class vary only within it, so `strata` (n,) gives each one's class.
+    With Y = (X - m) R / sqrt(n - 1), that is the smaller of Y^T Y and Y Y^T.
     """
-    blocks = features.split(ERROR_SAMPLES)
-    total = torch.stack([block.double().sum(0) for block in blocks]).sum(0)
-    products = torch.zeros_like(root)
-    for block in blocks:
-        products.addmm_(block.double().T, block.double())
-    m, covariance = moments(len(features), total, products)
-    values, vectors = torch.linalg.eigh(root @ covariance @ root)
+    parts, n = partial(blocks, features, mean, rows), len(rows)
+    m = torch.stack([block.sum(0) for block in parts()]).sum(0) / n
+    spread = torch.stack([(block - m).square().sum() for block in parts()]).sum() / (n - 1)
+    if n < root.shape[1]:
+        y = torch.cat([(block - m) @ root for block in parts()])
+        matrix = y @ y.T
+    else:
+        scatter = mean.new_zeros(len(m), len(m))
+        for block in parts():
+            scatter.addmm_((offsets := block - m).T, offsets)
+        matrix = root.T @ scatter @ root
+    return m, (m - mean).square().sum() + spread + root.square().sum(), matrix / (n - 1)
+
+
+def frechet_distance(features: Tensor, mean: Tensor, root: Tensor) -> Estimate:
+    """|m - mean|^2 + tr(S + R R^T - 2 (R^T S R)^1/2) (Heusel et al., 2017).
+
+    m and S are the moments of `features` (n, D), and R = `root` is a square root of the reference covariance.
+    R^T S R is symmetric, so the result is real at any n. A sample at offset d from m has the influence
+    |m + d - mean|^2 - d^T R (R^T S R)^-1/2 R^T d.
+    """
+    n = len(features)
+    m, traces, matrix = _products(features, torch.arange(n), mean, root)
+    values, vectors = torch.linalg.eigh(matrix)
     roots = values.clamp(min=0).sqrt()
-    distance = (m - mean).square().sum() + covariance.trace() + root.square().sum() - 2 * roots.sum()
-
-    offsets = blocks[0].double() - m
-    inverse = torch.where(roots > 1e-7 * roots.max(), 1 / roots, 0)
-    influence = (
-        2 * offsets @ (m - mean) + offsets.square().sum(1) - (offsets @ (root @ vectors)).square() @ inverse
-    )
-    return distance.item(), math.sqrt(_variance_within(influence, strata[: len(offsets)]) / len(features))
-
-
-def _variance_within(values: Tensor, strata: Tensor) -> float:
-    _, group, sizes = strata.unique(return_inverse=True, return_counts=True)
-    if 2 * len(sizes) > len(values):  # too few per class to tell; the whole variance is an upper bound
-        return values.var().item()
-    means = values.new_zeros(len(sizes)).index_add_(0, group, values) / sizes
-    return (values - means[group]).square().sum().item() / (len(values) - len(sizes))
+    if n < root.shape[1]:
+        shared = (n - 1) * vectors.square() @ roots
+    else:
+        basis, inverse = root @ vectors, torch.where(roots > 1e-7 * roots.max(), 1 / roots, 0)
+        shared = torch.cat([((x - m) @ basis).square() @ inverse for x in blocks(features, mean)])
+    own = torch.cat([(x - mean).square().sum(1) for x in blocks(features, mean)])
+    return Estimate((traces - 2 * roots.sum()).item(), (own - shared).cpu())
 
 
-def inception_score(logits: Tensor) -> tuple[float, float]:
-    """exp E KL(p(y|x) || p(y)) (Salimans et al., 2016): mean and deviation over ten shuffled splits."""
-    from torch_fidelity.metric_isc import isc_features_to_metric
+def frechet_bias(distance: float, features: Tensor, mean: Tensor, root: Tensor, strata: Tensor) -> float:
+    """How far `distance` lies above its limit at infinite n.
 
-    logits = logits.cpu().log_softmax(1).clamp(min=-500)  # a class of probability 0 would give 0 log 0
-    scores = isc_features_to_metric(logits, splits=min(10, len(logits)))
-    return scores["inception_score_mean"], scores["inception_score_std"]
+    The bias goes as 1 / n (Chong and Forsyth, 2020), so each half of the samples has it twice over. The
+    halves split each of the `strata` (n,) evenly.
+    """
+    if (n := len(features)) < 4:
+        return 0.0
+    order = choose(n, n)
+    order, halves = order[strata[order].argsort(stable=True)], 0.0
+    for rows in (order[::2], order[1::2]):
+        _, traces, matrix = _products(features, rows, mean, root)
+        halves += (traces - 2 * torch.linalg.eigvalsh(matrix).clamp(min=0).sqrt().sum()).item() / 2
+    return halves - distance
+
+
+def inception_score(logits: Tensor) -> tuple[Estimate, float]:
+    """exp E KL(p(y|x) || p(y)) (Salimans et al., 2016): its mean and deviation over ten shuffled splits.
+
+    The splits are torch-fidelity's. A sample's influence is the score times its own KL: that of p(y) is 0.
+    """
+    n, like = len(logits), logits.new_empty(0, dtype=torch.float64)
+    order, splits = torch.from_numpy(np.random.RandomState(2020).permutation(n)), min(10, n)
+    influence, scores = like.new_empty(n), like.new_empty(splits)
+    for k in range(splits):
+        rows = order[k * n // splits : (k + 1) * n // splits]
+        marginal = torch.stack([b.softmax(1).sum(0) for b in blocks(logits, like, rows)]).sum(0) / len(rows)
+        chances = (block.softmax(1) for block in blocks(logits, like, rows))
+        divergence = torch.cat([(p.xlogy(p) - p.xlogy(marginal)).sum(1) for p in chances])
+        scores[k] = divergence.mean().exp()
+        influence[rows] = scores[k] * divergence
+    return Estimate(scores.mean().item(), influence.cpu()), scores.std(correction=0).item()

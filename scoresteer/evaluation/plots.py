@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from scoresteer.records.figures import Z95
+from scoresteer.records.result import Point, Result, standing
+
 BLUE, ORANGE = "#2563eb", "#ea580c"
+COLOURS = BLUE, "#059669", "#9333ea", "#db2777", "#a16207", "#0891b2"
 Picture = tuple[str, str]  # a title, and a data URL
 
 
@@ -45,3 +49,61 @@ def loss_curve(history: Sequence[dict[str, float]]) -> Picture | None:
         return None
     plot.legend(frameon=False)
     return picture(plot, "Loss")
+
+
+def of_grid(result: Result, history: Sequence[Result]) -> list[Picture]:
+    """Those plots that the result has figures for. Cells that a search dropped appear only by their gaps."""
+    whole, best = [cell for cell in result.cells if not cell.dropped_at], result.best
+    pictures = [_gaps(result)] if len(result.cells) > 1 else []
+    for x, y, title in [
+        ("score", "distance", "The trade-off"),
+        ("recall", "precision", "Fidelity and coverage"),
+    ]:
+        if len(cells := [cell for cell in whole if {x, y} <= cell.figures.keys()]) > 1:
+            better = "lower" if y == "distance" else "higher"
+            names = result.protocol.title
+            plot = axes(f"{names(x)} (higher is better)", f"{names(y)} ({better} is better)")
+            places = {
+                c.point: (c.figures[x][0], c.figures[y][0], Z95 * (c.figures[y][1] or 0)) for c in cells
+            }
+            _curves(plot, places, best.point, labelled=True)
+            pictures.append(picture(plot, f"{title}, labelled by scale"))
+    return pictures + ([_progress(history)] if len(history) > 1 else [])
+
+
+def _curves(plot: Axes, places: dict[Point, tuple[float, float, float]], best: Point, labelled: bool) -> None:
+    """One line through the (x, y, margin) of each variant's scales. Only the first few have a colour."""
+    variants = sorted(dict.fromkeys(point.variant for point in places), key=lambda name: name != best.variant)
+    for k, variant in enumerate(variants):
+        line = [place for point, place in places.items() if point.variant == variant]
+        colour, label = (COLOURS[k], variant or "plain") if k < len(COLOURS) else ("#d1d5db", None)
+        style = {"color": colour, "label": label, "zorder": 2 - k / len(variants)}
+        plot.errorbar(*zip(*line, strict=True), fmt="o-", markersize=4, capsize=2, **style)
+    for point, (x, y, _) in places.items():
+        if labelled and point.variant == best.variant:
+            plot.annotate(f"{point.scale:g}", (x, y), xytext=(6, 5), textcoords="offset points")
+        if point == best:
+            plot.plot(x, y, "*", color=ORANGE, markersize=15, zorder=3)
+    if len(variants) > 1:
+        plot.legend(frameon=False, fontsize=7)
+    plot.margins(0.12)
+
+
+def _gaps(result: Result) -> Picture:
+    plot, best = axes("scale", f"{result.protocol.names[0]} above the best"), result.best
+    places = {c.point: (c.scale, *((0, 0) if c is best else result.gap(c))) for c in result.cells}
+    plot.axhline(0, color=ORANGE, linewidth=0.8)
+    _curves(plot, places, best.point, labelled=False)
+    return picture(plot, "Gaps: a bar that reaches the line is a tie")
+
+
+def _progress(history: Sequence[Result]) -> Picture:
+    plot = axes("step", history[0].protocol.names[0])
+    leaders = sorted((cell for cell in history[-1].cells if not cell.dropped_at), key=standing)[:7]
+    if history[-1].protocol.search:
+        plot.plot(*zip(*((r.step, r.best.distance) for r in history), strict=True), "o-", label="the winner")
+    for name in () if plot.lines else [cell.name for cell in history[-1].cells if cell in leaders]:
+        points = [(r.step, cell.distance) for r in history for cell in r.cells if cell.name == name]
+        plot.plot(*zip(*points, strict=True), "o-", markersize=4, label=name)
+    plot.legend(title="scale", frameon=False, fontsize=8)
+    return picture(plot, "Distance during training")

@@ -1,13 +1,14 @@
 """Long work, split over the ranks so that all of them can be stopped together."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
 from scoresteer import ranks
+from scoresteer.evaluation.estimates import BLOCK
 
 console = Console(stderr=True)  # shared, so that bars stack; standard output is kept for results
 Poll = Callable[[], None]  # called by every rank together between chunks; it raises to stop the work
@@ -26,3 +27,25 @@ def in_step(n: int, chunk: int, poll: Poll, title: str) -> Iterator[Tensor]:
         poll()
         if start < len(mine):
             yield mine[start : start + chunk]
+
+
+def assemble(n: int, chunks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """All n rows of each name on rank 0's CPU, from the chunks of every rank's share, with no second copy."""
+    mine, chief = ranks.share(n), ranks.rank() == 0
+    rows: dict[str, Tensor] = {}
+
+    def put(at: int, chunk: dict[str, Tensor]) -> None:
+        for name, part in chunk.items():
+            if name not in rows:
+                rows[name] = part.new_empty(n if chief else len(mine), *part.shape[1:], device="cpu")
+            rows[name][at : at + len(part)] = part
+
+    done = 0
+    for chunk in chunks:
+        put(done, chunk)
+        done += len(next(iter(chunk.values())))
+    for start in range(0, math.ceil(n / ranks.count()), BLOCK):
+        block = {} if chief else {name: part[start : start + BLOCK].clone() for name, part in rows.items()}
+        for at, chunk in ranks.gather((int(mine[start : start + 1].sum()), block)):
+            put(at, chunk)
+    return rows if chief else {}

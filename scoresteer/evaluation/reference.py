@@ -1,6 +1,6 @@
 """The real data as the metrics see it, computed once for each set of images and features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -9,80 +9,122 @@ from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.evaluation.data import RealData, choose
-from scoresteer.evaluation.features import Features
-from scoresteer.evaluation.metrics import frechet_distance, inception_score, moments, square_root
+from scoresteer.evaluation.estimates import Estimate, Measured, blocks
+from scoresteer.evaluation.features import Features, full_precision
+from scoresteer.evaluation.metrics import (
+    frechet_bias,
+    frechet_distance,
+    inception_score,
+    moments,
+    square_root,
+)
+from scoresteer.evaluation.pairs import (
+    NEIGHBOURS,
+    kernel_distance,
+    kernel_sums,
+    nearest,
+    precision_and_recall,
+)
 from scoresteer.evaluation.progress import Poll, in_step
 from scoresteer.files import atomic, cache_dir
-from scoresteer.records.result import Scores
+from scoresteer.records.figures import Scores
 
 CHUNK = 256
-KEPT = 2048  # real images whose own label agreement is reported beside the samples'
+RECIPE = 2  # part of the cache key: raise it with any change to what is stored
+# Comparing every pair takes quadratic time, so those metrics use at most as many images as ADM's evaluation.
+REAL_IN_PAIRS, SAMPLES_IN_PAIRS = 10_000, 50_000
 
 
 @dataclass(frozen=True)
 class Reference:
     mean: Tensor  # (D,)
-    root: Tensor  # (D, D), the square root of the covariance
+    root: Tensor  # (D, rank), a square root of the covariance
     probe: Tensor  # (D + 1, K), linear logits over the data's classes; K is 0 without labels
     agreement: Tensor  # of real images with their own labels; NaN without labels
+    kept: Tensor  # (M, D), the features of some real images; M is 0 for published statistics
+    radii: Tensor  # (M,), squared, of the balls about them; empty if there are too few
+    kernel: Tensor  # KID's mean kernel among them
+
+    @classmethod
+    def of(cls, mean: Tensor, covariance: Tensor, kept: Tensor | None = None) -> "Reference":
+        """A reference that knows no classes."""
+        kept = mean.new_empty(0, len(mean), dtype=torch.float32) if kept is None else kept
+        with full_precision(mean.device):
+            radii = nearest(kept)[0][:, NEIGHBOURS] if len(kept) > NEIGHBOURS + 1 else kept.new_empty(0)
+            kernel = kernel_sums(kept, kept).mean() / (len(kept) - 1) if len(kept) else mean.new_zeros(())
+        probe, unknown = mean.new_empty(len(mean) + 1, 0), mean.new_full((), torch.nan)
+        return cls(mean, square_root(covariance), probe, unknown, kept, radii, kernel)
 
     def class_logits(self, features: Tensor, logits: Tensor, knows_classes: bool) -> Tensor:
-        return logits if knows_classes else features.double() @ self.probe[:-1] + self.probe[-1]
+        if knows_classes:
+            return logits
+        parts = [(x @ self.probe[:-1] + self.probe[-1]).float().cpu() for x in blocks(features, self.probe)]
+        return torch.cat(parts)
+
+    def measure(self, features: Tensor, logits: Tensor, labels: Tensor, knows_classes: bool) -> Measured:
+        """Every metric of one set of images. `labels` (n,) are those asked for, with -1 for none."""
+        distance, std = frechet_distance(features, self.mean, self.root), None
+        estimates = {"distance": distance.within(labels)} | self._by_pairs(features, labels)
+        judged = self.class_logits(features, logits, knows_classes)
+        if (scored := logits if logits.shape[1] else judged).shape[1]:
+            score, std = inception_score(scored)
+            estimates["score"] = score.within(labels)
+        if (known := labels >= 0).any() and judged.shape[1]:
+            hits = judged.argmax(1).cpu() == labels
+            estimates["agreement"] = Estimate.share(hits[known]).within(labels[known])
+        return Measured(estimates, frechet_bias(distance.value, features, self.mean, self.root, labels), std)
 
     def scores(self, features: Tensor, logits: Tensor, labels: Tensor, knows_classes: bool) -> Scores:
-        """Every metric of one set of images. `labels` (n,) are those asked for, with -1 for none."""
-        distance, error = frechet_distance(features, self.mean, self.root, labels)
-        judged = self.class_logits(features, logits, knows_classes)
-        scored = logits if logits.shape[1] else judged
-        score, std = inception_score(scored) if scored.shape[1] else (None, None)
-        agreement = _agreement(judged, labels)
-        return Scores(
-            distance=distance, distance_error=error, score=score, score_std=std, agreement=agreement
-        )
+        return self.measure(features, logits, labels, knows_classes).scores()
 
-
-def _agreement(logits: Tensor, labels: Tensor) -> float | None:
-    known = labels >= 0
-    return (
-        (logits.argmax(1) == labels)[known].double().mean().item()
-        if known.any() and logits.shape[1]
-        else None
-    )
+    def _by_pairs(self, features: Tensor, labels: Tensor) -> dict[str, Estimate]:
+        if len(features) > SAMPLES_IN_PAIRS:
+            rows = choose(len(features), SAMPLES_IN_PAIRS)
+            features, labels = features[rows], labels[rows]
+        x, found = features.to(self.kept), {}
+        with full_precision(x.device):
+            if len(self.kept):
+                found["kid"] = kernel_distance(x, self.kept, self.kernel)
+            if len(self.radii) and len(x) > NEIGHBOURS + 1:
+                found["precision"], found["recall"] = precision_and_recall(x, self.kept, self.radii)
+        return {name: estimate.within(labels) for name, estimate in found.items()}
 
 
 def reference(data: RealData, features: Features, count: int, poll: Poll) -> Reference | None:
     """The statistics of `count` real images, on rank 0. Every rank must call it, and shares the work."""
-    path = cache_dir("references") / f"{data.info.fingerprint}-{count}-{features.digest}.safetensors"
-    if not ranks.first(path.exists):
+    name = f"{data.info.fingerprint}-{count}-{features.digest}-{RECIPE}.safetensors"
+    if not ranks.first((path := cache_dir("references") / name).exists):
         _compute(data, features, count, poll, path)
-    return Reference(**safetensors.torch.load_file(path)) if ranks.rank() == 0 else None
+    return Reference(**safetensors.torch.load_file(path, str(features.device))) if ranks.rank() == 0 else None
 
 
 def _compute(data: RealData, features: Features, count: int, poll: Poll, path: Path) -> None:
     chosen, classes = choose(data.info.count, count), len(data.info.classes)
-    width = features.extract(data.images(chosen[:1])[0])[0].shape[1]
+    order, places = chosen.sort()
+    width = features.extract(data.images(order[:1])[0])[0].shape[1]
     # Row 0 of `sums` and `sizes` is for unlabelled images.
     sizes, sums = torch.zeros(classes + 1).double(), torch.zeros(classes + 1, width).double()
-    products, kept, order = torch.zeros(width, width).double(), [], chosen.sort().values
+    products, kept = torch.zeros(width, width, device=features.device).double(), []
     for rows in in_step(count, CHUNK, poll, "Reading real images"):
         images, labels = data.images(order[rows])
         values, logits = features.extract(images)
-        products += (values.double().T @ values.double()).cpu()
+        products.addmm_(values.double().T, values.double())
         sums.index_add_(0, labels + 1, values.double().cpu())
         sizes += (labels + 1).bincount(minlength=classes + 1)
-        keep = torch.isin(order[rows], chosen[:KEPT])
+        keep = places[rows] < REAL_IN_PAIRS
         kept.append((values.cpu()[keep], logits.cpu()[keep], labels[keep]))
-    sizes, sums, products = map(ranks.reduce, (sizes, sums, products))
+    sizes, sums, products = (ranks.reduce(total).to(features.device) for total in (sizes, sums, products))
     parts = [part for rank in ranks.gather(kept) for part in rank]
 
     def save() -> None:
-        mean, covariance = moments(count, sums.sum(0), products)
-        found = Reference(mean, square_root(covariance), _discriminant(sizes, sums, products), torch.empty(0))
         values, logits, labels = map(torch.cat, zip(*parts, strict=True))
-        agreement = _agreement(found.class_logits(values, logits, features.knows_classes), labels)
-        state = vars(found) | {"agreement": torch.tensor(torch.nan if agreement is None else agreement)}
+        found = Reference.of(*moments(count, sums.sum(0), products), values.to(features.device))
+        if classes:
+            found = replace(found, probe=_discriminant(sizes, sums, products))
+            hits = found.class_logits(values, logits, features.knows_classes).argmax(1) == labels
+            found = replace(found, agreement=hits[labels >= 0].double().mean())
         with atomic(path) as file:
-            file.write(safetensors.torch.save({name: value.contiguous() for name, value in state.items()}))
+            file.write(safetensors.torch.save({k: value.contiguous() for k, value in vars(found).items()}))
 
     ranks.first(save)
 
@@ -95,5 +137,5 @@ def _discriminant(sizes: Tensor, sums: Tensor, products: Tensor) -> Tensor:
     means = sums / sizes.clamp(min=1)[:, None]
     within = (products - means.T @ sums) / sizes.sum()
     ridge = (0.01 + len(within) / sizes.sum()) * within.diagonal().mean() + 1e-12
-    weights = torch.linalg.solve(within + ridge * torch.eye(len(within)), means[1:].T)
+    weights = torch.linalg.solve(within + ridge * torch.eye(len(within), device=sums.device), means[1:].T)
     return torch.cat([weights, -(means[1:].T * weights).sum(0, keepdim=True) / 2])

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from scoresteer.adapters.adapted import Adapted
+from scoresteer.adapters.adapted import Adapted, adapted_in
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData, choose
+from scoresteer.steering.sweep import Sweep
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,17 @@ def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n:
         condition,
         lambda index, images, y: model.adherence(images / 127.5 - 1, fields(y), pixels(index)),
     )
+
+
+def requests_of(data: RealData, sweep: Sweep, n: int) -> Requests:
+    info, adapted = data.info, adapted_in(sweep.model)
+    wanted, classes = sweep.conditions, list(sweep.classes)
+    if adapted:  # its base may take conditions and classes that this data lacks
+        unused = set(adapted.base.conditions) - set(info.conditions)
+        wanted, classes = tuple(c for c in wanted if c not in unused), classes[: len(info.classes)]
+    some = not adapted and wanted == ("label",) and set() < set(classes) <= set(info.classes)
+    if "label" in wanted and not some and classes != list(info.classes):
+        raise UserError(
+            "The data's classes are not the model's. Evaluate against the data it was trained on."
+        )
+    return adapted_requests(data, adapted, wanted, n) if adapted else requests(data, wanted, n, classes)

@@ -1,6 +1,7 @@
 """The guidance grid of a saved model."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.errors import UserError
+from scoresteer.evaluation.drawing import Variants
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report import write_report
 from scoresteer.launch.adapting import open_stack
@@ -37,19 +39,18 @@ def evaluate_model(
     run = Run(out) if out else opened.run
     if run is None:
         raise UserError(f"{name} is not a run, so give --out, a folder for the results.")
-    settings = evaluation_settings(opened, changes)
-    sweep = sweep_of(opened, how, settings, device)
+    settings = (opened.config.evaluation if opened.config else Evaluation()).changed(changes)
+    variants = variants_of(opened, how, device)
+    sweep = variants.sweep(settings, None)
     grid = Grid(open_data(_real_data(opened, sweep.model, data)), settings, device)
-    result = grid(sweep, run.evaluations, opened.step)
+    result = grid(sweep, run.evaluations, opened.step, variants)
     ranks.first(lambda: write_report(run))
     return result, run
 
 
-def evaluation_settings(opened: Opened, changes: dict[str, Any]) -> Evaluation:
-    own = opened.config.evaluation.model_dump() if opened.config else {}
-    if changes.get("features", own.get("features")) != own.get("features"):
-        own.pop("weights", None)  # they are another network's
-    return Evaluation(**own | changes)
+def variants_of(opened: Opened, how: Steering | None, device: torch.device) -> Variants:
+    at = lru_cache(1)(opened.at)
+    return Variants(lambda settings, length: sweep_of(at(length), how, settings, device), opened.lengths)
 
 
 def _real_data(opened: Opened, model: Any, path: str | None) -> Data:

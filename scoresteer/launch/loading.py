@@ -2,24 +2,26 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.errors import UserError
+from scoresteer.launch import places
 from scoresteer.launch.config import Config
 from scoresteer.launch.tasks import build_model, task_of
 from scoresteer.networks import checkpoints
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, trained_state
-from scoresteer.records.result import Result
+from scoresteer.records.result import Cell, Result, standing
 from scoresteer.records.run import Run, check_version
-from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.evaluation import Sampling, no_such_average
 from scoresteer.settings.model import Signature
 from scoresteer.steering.sweep import Sweep, cfg_sweep
 
@@ -33,6 +35,22 @@ class Opened:
     step: int = 0
     run: Run | None = None
     results: Sequence[Result] = ()
+    stored: Mapping[str, Any] = field(default_factory=dict, repr=False)  # its signature and its averages
+
+    @property
+    def lengths(self) -> list[float]:
+        """Those of the weight averages that there are to choose from. A stack of adapters has none."""
+        return [] if getattr(self.model, "origin", None) else list(self.stored.get("averages", ()))
+
+    def at(self, length: float | None) -> "Opened":
+        """The same with another of its averages, or itself for None."""
+        if length is None:
+            return self
+        if length not in self.lengths:
+            raise no_such_average(length, self.lengths)
+        assert self.config is not None
+        device = next(self.model.parameters()).device
+        return replace(self, model=_built(self.config, self.stored, self.stored["averages"][length], device))
 
     def sweep(self, settings: Sampling) -> Sweep:
         """The model's own kind of guidance."""
@@ -40,42 +58,90 @@ class Opened:
             return cfg_sweep(self.model, settings)
         return task_of(self.config).sweep(self.config, self.model, settings)
 
-    def best_scale(self, sweep: Sweep, strength: float = 1.0) -> float | None:
-        """The winner of this kind of guidance, in the largest evaluation nearest to this step."""
-        method = json.loads(json.dumps(sweep.method))
-        alike = [result for result in self.results if result.complete and result.protocol.method == method]
-        nearest = min(
-            alike, key=lambda result: (abs(result.step - self.step), -result.protocol.n), default=None
+    def winner(self, sweep: Sweep, fixed: Mapping[str, Any]) -> dict[str, Any]:
+        """The scale, the strength and each other axis of the best cell that is nearest to the `fixed` ones.
+
+        It comes from the largest evaluation of this kind of guidance that is nearest to this step.
+        """
+
+        def usable(result: Result) -> list[Cell]:
+            free = {"interval": None} if "interval" in result.protocol.axes else {}
+            alike = result.complete and result.protocol.method == json.loads(json.dumps(sweep.method | free))
+            return [cell for cell in result.cells if alike and cell.ema in (None, *self.lengths)]
+
+        def mismatch(cell: Cell) -> list[float]:
+            pairs = [(getattr(cell, axis), value) for axis, value in fixed.items()]
+            return [abs(a - b) if isinstance(a, int | float) else a != b for a, b in pairs]
+
+        if not (results := list(filter(usable, self.results))):
+            return {}
+        result = min(
+            results, key=lambda r: (abs(r.step - self.step), -r.protocol.n, -len(r.cells), -r.updated)
         )
-        cells = nearest.cells if nearest else []
-        best = min(cells, key=lambda cell: (abs(cell.strength - strength), cell.distance), default=None)
-        return best.scale if best else None
+        best = min(usable(result), key=lambda cell: (mismatch(cell), standing(cell)))
+        return {axis: getattr(best, axis) for axis in ("scale", "strength", *result.protocol.axes)}
 
 
-def load(name: str | Path, step: int | None = None, device: str | torch.device | None = None) -> Any:
+def load(
+    name: str | Path,
+    step: int | None = None,
+    device: str | torch.device | None = None,
+    ema: float | None = None,
+) -> Any:
     """The frozen model of a run, checkpoint file, export, diffusers folder or hub id, with averaged weights.
 
     `step` picks a run's checkpoint, by default the newest. `device` is by default a GPU if there is one.
+    `ema` picks the length of the average, by default the config's `ema.length`.
     """
-    return open_model(
-        name, step, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    ).model
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return open_model(name, step, device, ema).model
 
 
-def open_model(name: str | Path, step: int | None, device: torch.device) -> Opened:
+def open_model(name: str | Path, step: int | None, device: torch.device, ema: float | None = None) -> Opened:
     stored, run = read_stored(name, step)
     if stored is None:
         from scoresteer.networks.pretrained import load_pretrained
 
         prepare_for_sampling(pretrained := load_pretrained(str(name)), "auto", device)
-        return Opened(pretrained)
+        return Opened(pretrained).at(ema)
     # A run's present settings count over those that a checkpoint was saved with; the model's cannot differ.
     config = Config(**(run.describe() if run else stored)["config"])
-    model = build_model(config, Signature(**stored["signature"]))
-    copy_into(trained_state(model), stored["ema"])
-    prepare_for_sampling(model, str(config.trainer.precision), device)
+    model = _built(config, stored, with_average(stored, ema)["ema"], device)
     results = run.results() if run else [Result(**result) for result in stored.get("results", [])]
-    return Opened(model, config, stored["step"], run, results)
+    kept = {"signature": stored["signature"], "averages": _averages(stored)}
+    return Opened(model, config, stored["step"], run, results, kept)
+
+
+def _built(
+    config: Config, stored: Mapping[str, Any], weights: dict[str, Tensor], device: torch.device
+) -> Any:
+    model = build_model(config, Signature(**stored["signature"]))
+    copy_into(trained_state(model), weights)
+    prepare_for_sampling(model, str(config.trainer.precision), device)
+    return model
+
+
+def _averages(stored: Mapping[str, Any]) -> dict[float, dict[str, Tensor]]:
+    return {stored["config"]["ema"]["length"]: stored["ema"], **stored.get("averages", {})}
+
+
+def with_average(stored: dict[str, Any], length: float | None) -> dict[str, Any]:
+    """What `read_stored` gave, with this average as its only one; or as it is for None."""
+    if length is None:
+        return stored
+    if length not in (averages := _averages(stored)):
+        raise no_such_average(length, averages)
+    config = stored["config"] | {"ema": {"length": length, "others": []}}
+    return stored | {"ema": averages[length], "averages": {}, "config": config}
+
+
+def results_of(run: Run | None, stored: Mapping[str, Any]) -> list[Result]:
+    """The run's finished grids that scored these very weights: this step, and this average."""
+    if run is None:
+        return []
+    main, length = run.describe()["config"]["ema"]["length"], stored["config"]["ema"]["length"]
+    alike = (result for result in run.results() if result.step == stored["step"] and result.complete)
+    return [result for result in alike if length in result.protocol.axes.get("ema", [main])]
 
 
 def read_stored(name: str | Path, step: int | None) -> tuple[dict[str, Any] | None, Run | None]:
@@ -106,8 +172,7 @@ def _read_export(folder: Path) -> dict[str, Any]:
     try:
         index = json.loads((folder / EXPORT_INDEX).read_bytes())
         check_version(index["format_version"], folder)
-        if str(index["config"].get("base")).startswith("./"):  # a merged export holds its base
-            index["config"]["base"] = str((folder / index["config"]["base"]).absolute())
+        places.restore(index, folder)
         return index | {"ema": safetensors.torch.load_file(folder / EXPORT_WEIGHTS)}
     except (json.JSONDecodeError, safetensors.SafetensorError, FileNotFoundError) as error:
         raise UserError(

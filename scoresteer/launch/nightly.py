@@ -19,12 +19,14 @@ from scoresteer.evaluation.report import write_report
 from scoresteer.files import write_json
 from scoresteer.launch.config import Config
 from scoresteer.launch.data import open_data
+from scoresteer.launch.evaluating import variants_of
 from scoresteer.launch.loading import open_on_every_rank
+from scoresteer.records.figures import Z95
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 
 
-def score_new(run: Run, device: torch.device) -> tuple[list[dict[str, Any]], list[str]]:
+def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[list[dict[str, Any]], list[str]]:
     """The new entries of the run's history, and what could not be scored. Every rank must call it.
 
     Each checkpoint is judged and let go as soon as it is scored, so a night that is cut short keeps its work.
@@ -35,7 +37,8 @@ def score_new(run: Run, device: torch.device) -> tuple[list[dict[str, Any]], lis
         return entries, failures
     config = Config(**run.describe()["config"])
     assert config.data is not None
-    settings = config.evaluation.model_copy(update={"n": config.nightly.n or config.evaluation.n})
+    changes = {"n": config.nightly.n or config.evaluation.n, "search": search or config.evaluation.search}
+    settings = config.evaluation.model_copy(update=changes)
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(run.locked("nightly")))
         mirrors = cache(lambda: stack.enter_context(mirrored(run, config.wandb, "nightly")))
@@ -44,8 +47,8 @@ def score_new(run: Run, device: torch.device) -> tuple[list[dict[str, Any]], lis
         for step, link in pinned.items():
             try:
                 if not ranks.first(partial(_is_scored, run, step, key)):
-                    sweep = open_on_every_rank(str(link), None, device).sweep(settings)
-                    key = grid(sweep, run.evaluations, step).protocol.key
+                    variants = variants_of(open_on_every_rank(str(link), None, device), None, device)
+                    key = grid(variants.sweep(settings, None), run.evaluations, step, variants).protocol.key
             except UserError as error:
                 failures.append(f"{run.path}, step {step}: {error}")
             entries += ranks.first(partial(_judge, run, config.nightly.sigmas, key, step, mirrors))
@@ -121,14 +124,15 @@ def _entry(run: Run, result: Result, better: Result | None) -> dict[str, Any]:
         "step": result.step,
         "metric": result.protocol.names[0],
         **result.best.model_dump(include={"scale", "distance", "distance_error"}),
+        "cell": result.best.name,
+        "ties": result.ties,
         "regression": better and {"step": better.step, "distance": better.best.distance},
     }
 
 
 def describe(entry: dict[str, Any]) -> str:
-    line = "{run}, step {step:,}: {metric} {distance:.2f} ± {distance_error:.2f} at scale {scale:g}".format(
-        **entry
-    )
+    line = "{run}, step {step:,}: {metric} {distance:.2f}".format(**entry)
+    line += f" ± {Z95 * entry['distance_error']:.2f} at scale {entry['cell']}"
     if entry["regression"]:
         line += ". REGRESSION from {distance:.2f} at step {step:,}".format(**entry["regression"])
     return line

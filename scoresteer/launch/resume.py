@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 # What may change when a run goes on: how and how long it is computed, but not what it learns from.
 CHANGEABLE = (
     *("trainer.", "execution.", "evaluation.", "checkpoint.", "wandb.", "slurm.", "nightly."),
-    *("optimizer.lr.", "optimizer.clip.", "optimizer.decay.", "ema.others."),
+    *("optimizer.lr.", "optimizer.clip.", "optimizer.decay.", "ema.others.", "finetuning.watch_every."),
     *(f"data.{key}." for key in data.OPERATIONAL),
 )
 # What an adapter's run fills in from its base when it starts. They are compared once they are filled in.
 FROM_BASE = (
     *("base_step", "base_digest", "data.size", "data.channels", "data.conditions"),
-    *("data.autoencoder", "data.text_encoder", "data.text_length"),
+    *("data.autoencoder", "data.text_encoder", "data.text_length", "finetuning.scale"),
 )
 PACKAGES = ("scoresteer", "torch", "pytorch-lightning", "torch-fidelity", "wandb", "numpy")
 

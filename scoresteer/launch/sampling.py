@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,13 @@ from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import to_pixels
 from scoresteer.evaluation.progress import carry_on, in_step
-from scoresteer.evaluation.sheets import save_sheet, to_image
+from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.files import write_json
 from scoresteer.launch.adapting import PICTURES, open_stack, read_pictures
+from scoresteer.launch.loading import Opened
 from scoresteer.launch.steering import sweep_of
+from scoresteer.launch.writers import BATCH, as_batch, as_pngs
+from scoresteer.records.result import Point
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.steering import Steering
 from scoresteer.steering.population import pooled
@@ -28,6 +30,7 @@ from scoresteer.steering.sweep import Sweep
 
 OPTIONS = {"label": "--label", "text": "--prompt", "vector": "--vector"} | PICTURES
 ON_SHEET = 100
+SOLVING = ("steps", "interval")  # the axes of the grid that are settings of the sampler
 
 
 def write_samples(
@@ -35,26 +38,23 @@ def write_samples(
     step: int | None,
     out: Path,
     asked: dict[str, list[str]],
-    scale: float | None,
+    cell: dict[str, Any],
     changes: dict[str, Any],
     device: torch.device,
     how: Steering | None = None,
     adapters: Sequence[tuple[str, float]] = (),
-    strength: float = 1.0,
+    npz: bool = False,
 ) -> dict[str, Any]:
-    """Sample i takes the (i mod k)-th of the k values `asked` of each condition. Every rank must call it."""
-    if ranks.first(lambda: any((out / "images").glob("*"))):
-        raise UserError(f"{out / 'images'} already holds files. Choose another --out, or delete them.")
+    """Sample i takes the (i mod k)-th of the k values `asked` of each condition. Every rank must call it.
+
+    `cell` has the scale, strength and ema, each of which is None if it is left open.
+    """
+    if ranks.first(lambda: any((out / "images").glob("*")) or (out / BATCH).exists()):
+        raise UserError(f"{out} already holds files of samples. Choose another --out, or delete them.")
     opened = open_stack(name, step, device, adapters)
-    own = (
-        opened.config.evaluation.model_dump(include={"steps", "sampler", "interval"}) if opened.config else {}
-    )
-    settings = Sampling(**own | changes)
-    sweep = sweep_of(opened, how, settings, device)
-    if scale is None:
-        best = opened.best_scale(sweep, strength)
-        scale = sweep.usual if best is None else best
-    elif sweep.only not in (None, scale):
+    sweep, settings, point = _settle(opened, cell, changes, how, device)
+    scale, strength = point.scale, point.strength
+    if sweep.only not in (None, scale):
         raise UserError(
             f"--scale {scale:g} needs a conditional model that was trained with condition dropout."
         )
@@ -64,19 +64,19 @@ def write_samples(
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
     choices = _choices(sweep, asked, scale, read_pictures(adapted, asked))
 
-    (out / "images").mkdir(parents=True, exist_ok=True)
-    shown, digits = [], max(6, len(str(settings.n - 1)))
-    with ThreadPoolExecutor() as writers, torch.no_grad():
-        for index in in_step(
-            settings.n, settings.batch_size or fitting_batch(sweep.model), carry_on, "Sampling"
-        ):
+    shown, n = [], settings.n
+    labels = choices["label"][torch.arange(n) % len(choices["label"])] if "label" in choices else None
+    with as_batch(out, n, labels, sweep.classes) if npz else as_pngs(out, n) as write, torch.no_grad():
+        for index in in_step(n, settings.batch_size or fitting_batch(sweep.model), carry_on, "Sampling"):
             condition = {key: values[index % len(values)] for key, values in choices.items()} or None
             images = to_pixels(sweep.model.decode(sweep.generate(scale, index, condition))).cpu()
-            paths = [out / "images" / f"{i:0{digits}d}.png" for i in index.tolist()]
-            list(writers.map(lambda image, path: to_image(image).save(path), images, paths))
-            shown.append(images[index < ON_SHEET])
+            write(index, images)
+            if index[0] < ON_SHEET:
+                shown.append(images[index < ON_SHEET])
     summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
     summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
+    summary |= {"ema": point.ema or next(iter(opened.lengths), None), "cell": point.name}
+    summary["labels"] = [sweep.classes[label] for label in choices.get("label", ())]  # they take turns
     summary["conditions"] = {
         key: words or sweep.classes for key, words in asked.items() if words or key in choices
     }
@@ -88,6 +88,22 @@ def write_samples(
         _save_sheet(out / "sheet.png", torch.cat(parts), max(map(len, choices.values()), default=1))
         write_json(out / "samples.json", summary)
     return summary
+
+
+def _settle(
+    opened: Opened, cell: dict[str, Any], changes: dict[str, Any], how: Steering | None, device: torch.device
+) -> tuple[Sweep, Sampling, Point]:
+    """What was given counts first, then the best evaluated cell, then the run's config."""
+    own = opened.config.evaluation.model_dump(include={*SOLVING, "sampler"}) if opened.config else {}
+    settings = Sampling(**own | changes)
+    sweep = sweep_of(opened, how, settings, device)
+    fixed = {axis: value for axis, value in cell.items() if value is not None}
+    fixed |= {axis: getattr(settings, axis) for axis in SOLVING if changes.get(axis)}
+    point = {"scale": sweep.usual} | opened.winner(sweep, fixed) | fixed
+    chosen = settings.model_copy(update={axis: point[axis] for axis in SOLVING if axis in point})
+    if chosen != settings or "ema" in point:
+        sweep = sweep_of(opened.at(point.get("ema")), how, chosen, device)
+    return sweep, chosen, Point(**point)
 
 
 def _choices(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer import ranks
-from scoresteer.errors import UserError
 from scoresteer.networks.weights import collect, copy_into, trained_state
+from scoresteer.settings.evaluation import no_such_average
 
 
 def exponent(length: float) -> float:
@@ -63,11 +63,8 @@ class Average:
 
     def state(self, length: float | None = None) -> dict[str, Tensor]:
         """The model's trained state, with averaged parameters. Buffers are taken as they are."""
-        if length not in (None, *self.kept):
-            raise UserError(
-                f"Training keeps no average of length {length:g}, only {sorted(self.kept)}. "
-                "Add it to ema.others."
-            )
+        if length is not None and length not in self.kept:
+            raise no_such_average(length, self.kept)
         return trained_state(self.live) | self.kept[length or self.length]
 
     def save(self) -> dict[str, Any]:
@@ -92,7 +89,3 @@ class Average:
         }
         buffers = {id(b): state[name] for name, b in self.template.named_buffers() if name in state}
         return copy.deepcopy(self.template, filled | buffers)
-
-    @weights.setter  # type: ignore[no-redef]
-    def weights(self, saved: dict[str, Tensor]) -> None:
-        self.load({"ema": saved})

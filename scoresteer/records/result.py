@@ -2,107 +2,193 @@
 
 import hashlib
 import json
+import math
 import time
+from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from statistics import NormalDist
+from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import Field, computed_field
 
+from scoresteer.errors import UserError
+from scoresteer.records.figures import Basis, Record, Scores
+
+RESULT_VERSION = 2
 CFG_CONVENTION = (
     "u + scale (c - u): 0 is unconditional, 1 is conditional, and Ho and Salimans's w is scale - 1"
 )
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(defer_build=True)
+class Point(NamedTuple):
+    """A place on the grid. An axis that the grid does not have is None, and so is guidance at all levels."""
+
+    scale: float
+    strength: float = 1.0  # of the adapters
+    steps: int | None = None
+    interval: tuple[float, float] | None = None
+    ema: float | None = None
+
+    @property
+    def variant(self) -> str:
+        """All but the scale, in words."""
+        words = [
+            self.strength != 1 and f"strength {self.strength:g}",
+            self.steps and f"{self.steps} steps",
+            self.interval and "interval {:g} to {:g}".format(*self.interval),
+            self.ema and f"EMA {self.ema:g}",
+        ]
+        return ", ".join(word for word in words if isinstance(word, str))
+
+    @property
+    def name(self) -> str:
+        return f"{self.scale:g}" + (f" at {self.variant}" if self.variant else "")
+
+    @property
+    def stem(self) -> str:
+        """The name of its files."""
+        given = self._asdict() | {"interval": self.interval and "{}-{}".format(*self.interval)}
+        return "-".join(f"{k}-{v}" for k, v in given.items() if v != self._field_defaults.get(k))
 
 
-class Protocol(Record):
+class Protocol(Basis):
     """Figures can be ranked together only if their protocols are equal."""
 
-    features: str
-    features_digest: str
-    reference: str
-    reference_count: int
-    n: int
     steps: int
     sampler: str
     seed: int
     method: dict[str, Any]
+    axes: dict[str, list[Any]] = Field(
+        default={}
+    )  # the steps, intervals and averages tried; in a search, every axis
+    search: bool = False
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()[:8]
-
-    @property
-    def names(self) -> tuple[str, str]:
-        """What the distance and the score are called. Only Inception's are FID and IS."""
-        if self.features == "inception":
-            return "FID", "IS"
-        return f"{self.features} distance", f"{self.features} score"
+        values = self.model_dump(exclude_defaults=True)
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:8]
 
 
-class Scores(Record):
-    """The Frechet distance with its standard error, the Inception-style score, and the label agreement."""
+class Gap(Record):
+    """A cell's figure minus the best cell's, on the same noise, and the standard error of that."""
 
-    distance: float
-    distance_error: float
-    score: float | None
-    score_std: float | None
-    agreement: float | None
+    difference: float
+    error: float
 
 
 class Cell(Scores):
     scale: float
-    strength: float = 1.0  # of the adapters
-    adherence: dict[str, float] = {}  # to the control or the prompt image
+    strength: float = 1.0
+    steps: int | None = None
+    interval: tuple[float, float] | None = None
+    ema: float | None = None
+    dropped_at: int | None = None  # its number of samples, if a search dropped it short of the protocol's n
+    versus_best: dict[str, Gap] = Field(default={})
     seconds: float
 
     @property
+    def point(self) -> Point:
+        return Point(self.scale, self.strength, self.steps, self.interval, self.ema)
+
+    @property
     def name(self) -> str:
-        return f"{self.scale:g}" + (f" at strength {self.strength:g}" if self.strength != 1 else "")
+        return self.point.name
 
 
 class Result(Record):
-    format_version: int = 1
+    format_version: int = RESULT_VERSION
     step: int
     weights: str
     convention: str
     protocol: Protocol
     scales: list[float]
-    strengths: list[float] = [1.0]
-    cells: list[Cell] = []
+    strengths: list[float] = Field(default=[1.0])
+    cells: list[Cell] = Field(default=[])
     complete: bool = False  # once a grid has been finished; it stays so while more scales are added
     real_agreement: float | None = None
-    rows: list[str] = []  # the class of each row of the sample sheets
+    rows: list[str] = Field(default=[])  # the class of each row of the sample sheets
     updated: float = Field(default_factory=time.time)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.model_validate_json(path.read_bytes())
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= RESULT_VERSION:
+                return cls.model_validate(stored)
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Delete it, and evaluate that step again.") from None
+        raise UserError(f"{path} has format version {stored['format_version']}. Upgrade scoresteer.")
 
     @property
     def name(self) -> str:
         return f"step-{self.step:08d}-{self.protocol.key}"
 
     @property
-    def missing(self) -> list[float]:
-        return [scale for scale in self.scales if self.missing_strengths(scale)]
+    def points(self) -> list[Point]:
+        """The grid, in the order that changes the model least often. CFG at scale 1 has no interval."""
+        axes, cfg = self.protocol.axes, self.protocol.method["name"] == "cfg"
+        outer = (axes.get(name, [None]) for name in ("ema", "steps", "interval"))
+        points = (
+            Point(scale, strength, steps, tuple(levels) if levels and not (cfg and scale == 1) else None, ema)
+            for ema, steps, levels, strength, scale in product(*outer, self.strengths, self.scales)
+        )
+        return list(dict.fromkeys(points))
 
-    def missing_strengths(self, scale: float) -> list[float]:
-        done = {cell.strength for cell in self.cells if cell.scale == scale}
-        return [strength for strength in self.strengths if strength not in done]
+    @property
+    def to_do(self) -> list[Point]:
+        done = {cell.point for cell in self.cells}
+        return [point for point in self.points if point not in done]
+
+    @property
+    def missing(self) -> list[float]:
+        """The scales that lack a cell."""
+        return sorted({point.scale for point in self.to_do})
 
     @property
     def best(self) -> Cell:
-        """The nearest to the data, of those with their adapters on: strength 0 is there for comparison."""
-        return min(self.cells, key=lambda cell: (cell.strength == 0, cell.distance))
+        return min(self.cells, key=standing)
+
+    def gap(self, cell: Cell) -> tuple[float, float]:
+        """How far the cell's distance lies above the best one's, and the margin of that.
+
+        The best is the luckiest of k cells, so the margins allow for k - 1 comparisons: the truly best cell
+        is declared beaten at most 5% of the time. Cells of format 1 cannot be paired, which widens them.
+        """
+        if not (gap := cell.versus_best.get("distance")):
+            error = math.hypot(cell.distance_error, self.best.distance_error)
+            gap = Gap(difference=cell.distance - self.best.distance, error=error)
+        return gap.difference, gap.error * NormalDist().inv_cdf(1 - 0.05 / max(2, len(self.cells) - 1))
+
+    @property
+    def rivals(self) -> list[Cell]:
+        """The other cells that could have won, nearest first."""
+        best = self.best
+        others = [cell for cell in self.cells if cell is not best and (cell.strength or not best.strength)]
+        return sorted(others, key=self.gap)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def best_scale(self) -> float | None:
         return self.best.scale if self.cells else None
 
-    def sheet(self, folder: Path, scale: float, strength: float = 1.0) -> Path:
-        """The samples at one scale."""
-        return folder / self.name / f"scale-{scale}{f'-strength-{strength}' if strength != 1 else ''}.png"
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def best_cell(self) -> dict[str, Any] | None:
+        return self.best.point._asdict() if self.cells else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ties(self) -> list[str]:
+        """The names of the cells that the best has not been shown to beat."""
+        gaps = {cell.name: self.gap(cell) for cell in self.rivals} if self.cells else {}
+        return [name for name, (difference, margin) in gaps.items() if difference <= margin]
+
+    def sheet(self, folder: Path, point: Point | float, strength: float = 1.0) -> Path:
+        """The samples of one cell, or at one scale and strength."""
+        point = point if isinstance(point, Point) else Point(point, strength)
+        return folder / self.name / f"{point.stem}.png"
+
+
+def standing(cell: Cell) -> tuple[bool, float, float]:
+    """Lower is better. Strength 0 is there for comparison, and distances compare only at equal n."""
+    return cell.strength == 0, -(cell.dropped_at or math.inf), cell.distance

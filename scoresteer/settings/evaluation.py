@@ -1,9 +1,11 @@
 """Settings of sampling and of the guidance grid."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from scoresteer.errors import UserError
 from scoresteer.settings.section import Section
 
 
@@ -24,22 +26,23 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Interval = Annotated[
     tuple[NonNegativeFloat, NonNegativeFloat], BeforeValidator(_split), AfterValidator(_rising)
 ]
-Scales = Annotated[
-    tuple[NonNegativeFloat, ...],
-    BeforeValidator(_split),
-    Field(min_length=1, max_length=100),
-    AfterValidator(lambda scales: tuple(sorted(set(scales)))),
-]
+Levels = Annotated[Interval | None, BeforeValidator(lambda value: None if value == "all" else value)]
+Steps = Annotated[int, Field(ge=1, le=10_000)]
+Length = Annotated[float, Field(gt=0, le=0.28)]
+_LISTED, _SORTED = BeforeValidator(_split), AfterValidator(lambda values: tuple(sorted(set(values))))
+Scales = Annotated[tuple[NonNegativeFloat, ...], _LISTED, Field(min_length=1, max_length=100), _SORTED]
+StepCounts = Annotated[tuple[Steps, ...], _LISTED, Field(max_length=100), _SORTED]
+Lengths = Annotated[tuple[Length, ...], _LISTED, _SORTED] | Literal["all"]
 
 
 class Sampling(Section):
     n: Annotated[int, Field(ge=1, le=10_000_000)] = 64
     """Samples to draw."""
-    steps: Annotated[int, Field(ge=1, le=10_000)] = 20
+    steps: Steps = 20
     """Solver steps."""
     sampler: Literal["multistep", "euler", "ddim", "heun", "sde"] = "multistep"
     """The solver. `euler` and `ddim` are the same; `heun` calls the network twice per step."""
-    interval: Interval | None = None
+    interval: Levels = None
     """The lowest and highest noise level, sigma / alpha, at which guidance applies. By default, all."""
     seed: Seed = 0
     """Sample i depends on the seed and on i alone."""
@@ -47,18 +50,44 @@ class Sampling(Section):
     """Samples per rank at a time. By default it follows the device and the sample's size."""
 
 
-class Evaluation(Sampling):
-    n: Annotated[int, Field(ge=2, le=10_000_000)] = 10_000
-    """Samples per scale. The distance is biased upward at small n; papers use 50,000."""
-    scales: Scales = (1.0, 1.25, 1.5, 2.0, 3.0)
-    """The guidance scales to try: 0 is unconditional, 1 conditional."""
-    strengths: Scales = (1.0,)
-    """The adapter strengths to try at each scale: 0 is the base, 1 as trained."""
+class Judging(Section):
     features: Literal["inception", "dinov2", "classifier"] = "inception"
     """`inception` gives FID and IS. `classifier` is trained on your labelled data and needs no download."""
     weights: str | None = None
     """Other weights: a local file for Inception, or a hub id or folder for DINOv2."""
     reference_size: Annotated[int, Field(ge=2)] | None = None
     """Compare with this many real images, chosen at random. By default, with all."""
+
+    def changed(self, changes: dict[str, Any]) -> Self:
+        """With these keys. Other features leave behind the weights, which are another network's."""
+        other = changes.get("features", self.features) != self.features
+        return type(self)(**self.model_dump() | ({"weights": None} if other else {}) | changes)
+
+
+class Evaluation(Judging, Sampling):
+    n: Annotated[int, Field(ge=2, le=10_000_000)] = 10_000
+    """Samples per cell. The distance is biased upward at small n; papers use 50,000."""
+    scales: Scales = (1.0, 1.25, 1.5, 2.0, 3.0)
+    """The guidance scales to try: 0 is unconditional, 1 conditional."""
+    strengths: Scales = (1.0,)
+    """The adapter strengths to try at each scale: 0 is the base, 1 as trained."""
+    step_counts: StepCounts = ()
+    """Several numbers of solver steps to try, in place of `steps`."""
+    intervals: Annotated[tuple[Levels, ...], Field(max_length=100)] = ()
+    """Several guidance intervals to try, in place of `interval`, such as `[all, [0.3, 5]]`."""
+    ema_lengths: Lengths = ()
+    """The weight averages to try, out of `ema.length` and `ema.others`, or `all`. By default, the first."""
+    search: bool = False
+    """Find the best cell by successive halving, so that only the winner gets all `n` samples."""
     every: NonNegativeInt = 10_000
     """Steps between grids during training, with one more at the end; 0 turns them all off."""
+
+
+def no_such_average(length: float, kept: Iterable[float]) -> UserError:
+    lengths = ", ".join(f"{each:g}" for each in sorted(kept))
+    choice = (
+        f"Choose from: {lengths}." if lengths else "Only a run's own weights have lengths to choose from."
+    )
+    return UserError(
+        f"There is no weight average of length {length:g}. {choice} Training keeps `ema.others`."
+    )

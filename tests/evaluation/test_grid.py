@@ -92,7 +92,7 @@ def test_missing_features_stop_the_job_before_it_trains(tiny_shards, tmp_path):
 def test_the_report_stands_alone_and_keeps_names_as_text(tiny_run):
     page = tiny_run.report.read_text()
     assert "&lt;b&gt;red&lt;/b&gt;" in page and "<b>" not in page
-    assert page.count("<img") == page.count('src="data:image/') == 5  # three plots, two sheets
+    assert page.count("<img") == page.count('src="data:image/') == 7  # five plots, two sheets
     assert f"the best scale is {tiny_run.latest_result().best.scale:g}" in page
 
 

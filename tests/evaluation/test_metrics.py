@@ -4,14 +4,17 @@ import pytest
 import torch
 import torch_fidelity
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+from torch_fidelity.metric_kid import kid_features_to_metric
+from torch_fidelity.metric_prc import prc_features_to_metric
 from torchmetrics.image.fid import FrechetInceptionDistance
 
 import scoresteer as ss
 from scoresteer.evaluation.data import choose, to_pixels
 from scoresteer.evaluation.features import DINOv2, Inception
 from scoresteer.evaluation.metrics import frechet_distance, inception_score, square_root
+from scoresteer.evaluation.pairs import precision_and_recall
 from scoresteer.evaluation.progress import carry_on
-from scoresteer.evaluation.reference import reference
+from scoresteer.evaluation.reference import Reference, reference
 
 
 def normal(*shape, seed=0):
@@ -29,32 +32,50 @@ def test_frechet_distance_of_known_gaussians():
         + 3
         - 2 * (product.trace() + 2 * product.det().sqrt()).sqrt()
     )
-    assert frechet_distance(x, mean, square_root(covariance), torch.zeros(5000))[0] == pytest.approx(
-        exact.item()
-    )
-
-
-def test_the_standard_error_is_the_spread_over_seeds():
-    labels, centres = torch.arange(600) % 3, 3 * normal(3, 8, seed=999)
-    root = square_root(centres.T.cov(correction=0) + torch.eye(8))
-    draws = [
-        frechet_distance(centres[labels] + 1.5 * normal(600, 8, seed=s) + 0.3, centres.mean(0), root, labels)
-        for s in range(200)
-    ]
-    distances, errors = torch.tensor(draws).T
-    assert errors.mean().item() == pytest.approx(distances.std().item(), rel=0.2)
+    assert frechet_distance(x, mean, square_root(covariance)).value == pytest.approx(exact.item())
 
 
 def test_finite_with_fewer_samples_than_features():
     x = normal(5, 64)
-    distance, error = frechet_distance(x, x.mean(0), square_root(x.T.cov()), torch.arange(5))
-    assert distance == pytest.approx(0, abs=1e-4) and math.isfinite(error)
+    distance = frechet_distance(x, x.mean(0), square_root(x.T.cov()))
+    assert distance.value == pytest.approx(0, abs=1e-4) and math.isfinite(distance.error())
+
+
+def test_the_gram_form_equals_the_covariance_form():
+    x, real = normal(12, 30), normal(10, 30, seed=1)
+    narrow = square_root(real.T.cov())
+    padded = torch.nn.functional.pad(narrow, (0, 21))  # the same covariance, by more columns than samples
+    by_covariance, by_gram = (frechet_distance(x, real.mean(0), root) for root in (narrow, padded))
+    assert narrow.shape == (30, 9) and by_gram.value == pytest.approx(by_covariance.value)
+    torch.testing.assert_close(by_gram.influence, by_covariance.influence, rtol=1e-5, atol=1e-5)
+
+
+def test_kid_precision_and_recall_equal_torch_fidelitys():
+    """1,500 samples take several blocks. With one subset of everything, its KID is not random."""
+    fake, real = (0.9 * normal(1500, 12) + 0.3).float(), normal(1500, 12, seed=1).float()
+    judge = Reference.of(real.mean(0).double(), real.T.cov().double(), real)
+    ours = judge.scores(fake, fake[:, :0], torch.full((1500,), -1), False)
+    kid = kid_features_to_metric(fake, real, kid_subsets=1, kid_subset_size=1500, verbose=False)
+    shares = prc_features_to_metric(fake, real, verbose=False)
+    assert ours.kid == pytest.approx(kid["kernel_inception_distance_mean"], rel=1e-4)
+    assert (ours.precision, ours.recall) == pytest.approx((shares["precision"], shares["recall"]), abs=1e-6)
+    assert 0.5 < ours.recall < ours.precision - 0.05
+
+
+def test_recalls_influences_are_the_jackknifes():
+    fake, real = normal(40, 3).float(), 1.5 * normal(90, 3, seed=1).float()
+
+    def recall(x):
+        return precision_and_recall(x, real, torch.zeros(90))[1]
+
+    without = torch.tensor([recall(fake[torch.arange(40) != i]).value for i in range(40)]).double()
+    torch.testing.assert_close(recall(fake).influence, 39 * (recall(fake).value - without), rtol=0, atol=1e-5)
 
 
 def test_inception_score_counts_the_classes_in_any_order():
     logits = 1e4 * torch.eye(11)[torch.arange(10_000) // 1000]  # sorted by class, and one class is never seen
-    assert inception_score(logits)[0] == pytest.approx(10, rel=0.01)
-    assert inception_score(torch.zeros(100, 7))[0] == pytest.approx(1)
+    assert inception_score(logits)[0].value == pytest.approx(10, rel=0.01)
+    assert inception_score(torch.zeros(100, 7))[0].value == pytest.approx(1)
 
 
 def test_pixels_are_clamped_and_rounded():
@@ -114,7 +135,6 @@ def test_fid_and_is_equal_torch_fidelitys_and_torchmetrics(tiny_shards, tmp_path
     metric.update(real, real=True)
     metric.update(fake, real=False)
     torchmetrics = metric.compute().item()
-    print(ours, theirs, torchmetrics)
     assert ours.distance > 1 and ours.score > 1.05
     assert ours.distance == pytest.approx(theirs["frechet_inception_distance"], rel=1e-4)
     assert ours.score == pytest.approx(theirs["inception_score_mean"], rel=1e-4)

@@ -54,6 +54,15 @@ def workspace(entity: str, project: str) -> Any:
             trade_off,
             panels.MediaBrowser(title="Samples", media_keys=["eval/samples"]),
         ],
+        "Reward": [
+            lines("Reward and KL in training", "^train/(reward|kl)$"),
+            lines("Reward on held-out noise", "^reward/mean$"),
+            lines("KL from the base", "^reward/kl$"),
+            lines("Diversity", "^reward/diversity$"),
+            lines("Distance to the data", "^reward/distance$"),
+            lines("Label agreement", "^reward/agreement$"),
+            panels.MediaBrowser(title="Samples", media_keys=["reward/samples"]),
+        ],
     }
     return views.Workspace(
         entity=entity,

@@ -23,6 +23,9 @@ def nightly(
     ] = None,
     now: Annotated[bool, typer.Option("--now", help="Score once, here: for cron or CI.")] = False,
     cancel: Annotated[bool, typer.Option("--cancel", help="End the chain of nightly jobs.")] = False,
+    search: Annotated[
+        bool, typer.Option("--search", help="Find each checkpoint's best cell by successive halving.")
+    ] = False,
     devices: Devices = "auto",
     json: Json = False,
 ) -> None:
@@ -33,7 +36,7 @@ def nightly(
         raise UserError(f"--at {at}: give a time of day as HH:MM, such as 02:00.")
     found = find_runs(runs)
     if now:
-        _score(found, devices, json)
+        _score(found, search, devices, json)
         return
     from scoresteer.launch import scheduling
 
@@ -41,12 +44,12 @@ def nightly(
     for run in found:
         if cancel:
             scheduling.cancel(run)
-        jobs[str(run.path)] = None if cancel else scheduling.schedule(run, at)
+        jobs[str(run.path)] = None if cancel else scheduling.schedule(run, at, search)
     lines = [f"{run}: job {job} runs at {at}." if job else f"{run}: cancelled." for run, job in jobs.items()]
     print(jsonlib.dumps(jobs) if json else "\n".join(lines))
 
 
-def _score(runs: list[Run], devices: str, as_json: bool) -> None:
+def _score(runs: list[Run], search: bool, devices: str, as_json: bool) -> None:
     entries: list[dict[str, Any]] = []
     failures: list[str] = []
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
@@ -54,7 +57,7 @@ def _score(runs: list[Run], devices: str, as_json: bool) -> None:
             from scoresteer.launch.nightly import describe, score_new
         for run in runs:
             try:
-                scored, failed = score_new(run, layout.device)
+                scored, failed = score_new(run, layout.device, search)
                 entries, failures = entries + scored, failures + failed
             except UserError as error:  # one run's trouble must not cost the others their night
                 failures.append(str(error))

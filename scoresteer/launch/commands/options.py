@@ -8,7 +8,7 @@ import typer
 
 from scoresteer.errors import UserError
 from scoresteer.records.result import Result
-from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.evaluation import Judging, Sampling
 from scoresteer.settings.section import Section
 from scoresteer.settings.steering import METHODS, Steering
 
@@ -37,6 +37,10 @@ Sampler = Annotated[str | None, option(Sampling, "sampler")]
 Interval = Annotated[str | None, option(Sampling, "interval")]
 Seed = Annotated[int | None, option(Sampling, "seed")]
 BatchSize = Annotated[int | None, option(Sampling, "batch_size")]
+Ema = Annotated[float | None, typer.Option(help="The length of the weight average to use.")]
+Features = Annotated[str | None, option(Judging, "features")]
+Weights = Annotated[str | None, option(Judging, "weights")]
+ReferenceSize = Annotated[int | None, option(Judging, "reference_size")]
 Method = Annotated[
     str | None, typer.Option(help=f"Steer by one of: {', '.join(METHODS)}. The scale is its strength.")
 ]
@@ -71,6 +75,7 @@ def steering(arguments: dict[str, Any], changes: dict[str, Any]) -> Steering | N
         raise UserError(f"--method {how.method} has no interval, so leave out --interval.")
     if "scales" in arguments:
         changes.setdefault("scales", method.scales)
+        changes.setdefault("intervals", ())
     return how
 
 

@@ -31,7 +31,9 @@ def sample(
     control_map: Annotated[list[str] | None, typer.Option(help="A control image, to use as it is.")] = None,
     prompt_image: Annotated[list[str] | None, typer.Option(help="An image for an IP-Adapter.")] = None,
     adapter: shared.Adapters = None,
-    strength: Annotated[float, typer.Option(help="Multiplies every adapter's effect; 0 is the base.")] = 1.0,
+    strength: Annotated[
+        float | None, typer.Option(help="Multiplies every adapter's effect; 0 is the base.")
+    ] = None,
     scale: Annotated[
         float | None, typer.Option(help="Guidance scale. By default the best found, or 1.")
     ] = None,
@@ -42,16 +44,21 @@ def sample(
     steps: shared.Steps = None,
     sampler: shared.Sampler = None,
     interval: shared.Interval = None,
+    ema: shared.Ema = None,
+    npz: Annotated[
+        bool, typer.Option("--npz", help="Write samples.npz, as ADM's evaluation takes it, and no images/.")
+    ] = False,
     seed: shared.Seed = None,
     step: shared.Step = None,
     batch_size: shared.BatchSize = None,
     devices: shared.Devices = "auto",
     json: shared.Json = False,
 ) -> None:
-    """Draw images from a model."""
+    """Draw images from a model. What you leave open is taken from the best cell that was evaluated."""
     changes = shared.given(Sampling, locals())
     how = shared.steering(locals(), changes)
-    stack, strength = adaptation.stacked(adapter), adaptation.checked(strength)
+    stack = adaptation.stacked(adapter)
+    cell = {"scale": scale, "strength": strength and adaptation.checked(strength), "ema": ema}
     if scale is not None and not 0 <= scale < float("inf"):
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
@@ -63,8 +70,8 @@ def sample(
             "control_map": control_map or [],
             "prompt_image": prompt_image or [],
         }
-        summary = write_samples(model, step, out, asked, scale, changes, layout.device, how, stack, strength)
+        summary = write_samples(model, step, out, asked, cell, changes, layout.device, how, stack, npz)
     if cluster.rank() == 0:
-        done = f"Wrote {summary['n']:,} images at scale {summary['scale']:g}; see {out / 'sheet.png'}."
+        done = f"Wrote {summary['n']:,} images at scale {summary['cell']}; see {out / 'sheet.png'}."
         done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())
         print(jsonlib.dumps(summary, indent=2) if json else done)

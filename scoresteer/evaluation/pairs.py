@@ -1,0 +1,71 @@
+"""The metrics that compare samples pair by pair: KID, precision and recall."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from scoresteer.evaluation.estimates import Estimate
+
+NEIGHBOURS = 3
+PAIRS = 2**20  # at a time
+
+
+def _split(rows: Tensor, others: Tensor) -> tuple[Tensor, ...]:
+    return rows.split(max(128, PAIRS // len(others)))
+
+
+def kernel_sums(x: Tensor, y: Tensor) -> Tensor:
+    """sum_j k(x_i, y_j) as (n,), for k(a, b) = (a^T b / D + 1)^3. If y is x, without j = i."""
+    one, width = x.new_ones(()), x.shape[1]
+    parts = [torch.addmm(one, part, y.T, alpha=1 / width).pow_(3).sum(1) for part in _split(x, y)]
+    own = (torch.linalg.vector_norm(x, dim=1).double().square() / width + 1) ** 3
+    return torch.cat(parts).double() - (own if y is x else 0)
+
+
+def kernel_distance(x: Tensor, real: Tensor, among_real: Tensor) -> Estimate:
+    """The unbiased squared MMD over all pairs (Binkowski et al., 2018), which random subsets only estimate.
+
+    `among_real` is the mean kernel between distinct real features.
+    """
+    within, across = kernel_sums(x, x) / (len(x) - 1), kernel_sums(x, real) / len(real)
+    return Estimate((within.mean() - 2 * across.mean() + among_real).item(), 2 * (within - across).cpu())
+
+
+def _distances(x: Tensor, y: Tensor) -> Iterator[Tensor]:
+    """The squared distances (rows, len(y)) of each few rows of x."""
+    norms = torch.linalg.vector_norm(y, dim=1).square()
+    for part in _split(x, y):
+        yield torch.addmm(norms, part, y.T, alpha=-2).add_(part.square().sum(1, keepdim=True))
+
+
+def nearest(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The squared distances and the indices (n, NEIGHBOURS + 2) of each row's nearest, itself first."""
+    found = [block.topk(NEIGHBOURS + 2, largest=False) for block in _distances(x, x)]
+    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+
+
+def precision_and_recall(x: Tensor, real: Tensor, real_radii: Tensor) -> tuple[Estimate, Estimate]:
+    """The share of each set that lies in a ball about a point of the other (Kynkaanniemi et al., 2019).
+
+    A ball reaches to its centre's third nearest neighbour; `real_radii` are the squared radii of the real
+    ones. Recall is no mean over the samples, so its influences are the jackknife's: leaving a sample out
+    removes its ball, and widens to the next neighbour each ball that it bounded.
+    """
+    n, (radii, neighbours) = len(x), nearest(x)
+    radius, wider = radii[:, NEIGHBOURS].contiguous(), radii[:, NEIGHBOURS + 1].contiguous()
+    precise, change, recalled = x.new_zeros(n, dtype=torch.bool), x.new_zeros(n), x.new_zeros(())
+    for distances, real_radius in zip(_distances(real, x), _split(real_radii, x), strict=True):
+        precise |= (distances - real_radius[:, None]).amin(0) <= 0
+        row, ball = (distances <= wider).nonzero().T
+        inside = distances[row, ball] <= radius[ball]
+        covers = row[inside].bincount(minlength=len(distances))
+        recalled += (covers > 0).sum()
+        sole = torch.full_like(covers, -1).index_put_((row[inside],), ball[inside])
+        change -= sole[covers == 1].bincount(minlength=n)
+        near = ~inside & (covers[row] <= 1)
+        pairs = (row[near, None] * n + neighbours[ball[near], 1 : NEIGHBOURS + 1]).unique()
+        point, left_out = pairs // n, pairs % n
+        change += left_out[(covers[point] == 0) | (sole[point] == left_out)].bincount(minlength=n)
+    influence = (1 - n) / len(real) * change.double().cpu()
+    return Estimate.share(precise), Estimate(recalled.item() / len(real), influence, 2 / len(real) ** 2)
