@@ -16,7 +16,7 @@ def _job_name(run: Run) -> str:
     return f"nightly-{slurm.plain_name(run.path.name)}-{place}"
 
 
-def schedule(run: Run, at: str) -> str:
+def schedule(run: Run, at: str, search: bool) -> str:
     """Queue the first night, in place of any that is waiting. Returns its job's id."""
     slurm.run_command("sbatch", "--version")
     config = (
@@ -37,7 +37,8 @@ def schedule(run: Run, at: str) -> str:
     }
     clear = ["scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}"]
     queue = slurm.sbatch_command(run.nightly / "job.sh", "%j.log", f"--begin={at}")
-    script = slurm.script("nightly.sh.jinja", config.slurm, options, run=run.path, clear=clear, queue=queue)
+    values = {"run": run.path, "clear": clear, "queue": queue, "search": search}
+    script = slurm.script("nightly.sh.jinja", config.slurm, options, **values)
     write_text(run.nightly / "job.sh", script)
     slurm.run_command(*clear)
     return slurm.sbatch(queue)

@@ -9,7 +9,10 @@ from typing import Any
 
 from scoresteer.launch import slurm
 from scoresteer.launch.commands.options import Json, Runs
+from scoresteer.records.figures import Z95
 from scoresteer.records.run import Run, find_runs
+
+BEST = "{name} ({metric} {distance:.2f} ± {margin:.2f}, n={n:,}, at step {step:,})"
 
 
 def status(runs: Runs, json: Json = False) -> None:
@@ -35,7 +38,8 @@ def _status(run: Run) -> dict[str, Any]:
     best, result = None, run.latest_result()
     if result:
         best = {"step": result.step, "metric": result.protocol.names[0], "n": result.protocol.n}
-        best["protocol"] = result.protocol.key
+        best |= {"protocol": result.protocol.key, "name": result.best.name, "ties": result.ties}
+        best["margin"] = Z95 * result.best.distance_error
         best |= result.best.model_dump(include={"scale", "distance", "distance_error"})
     checkpoint = max(run.checkpoints(), default=None)
     return {"run": str(run.path), **values, "job_state": queue, "last_checkpoint": checkpoint, "best": best}
@@ -52,10 +56,8 @@ def _describe(values: dict[str, Any]) -> str:
         "speed": values["images_per_second"] and f"{values['images_per_second']:,.0f} images/s",
         "time left": running and values["seconds_left"] and timedelta(seconds=values["seconds_left"]),
         "last checkpoint": f"step {values['last_checkpoint']:,}" if values["last_checkpoint"] else "none",
-        "best scale": best
-        and "{scale:g} ({metric} {distance:.2f} ± {distance_error:.2f}, n={n:,}, at step {step:,})".format(
-            **best
-        ),
+        "best scale": best and BEST.format(**best),
+        "tied with": best and "; ".join(best["ties"]),
     }
     return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)
 
@@ -66,7 +68,7 @@ def _rankings(found: list[dict[str, Any]]) -> Iterator[str]:
     for values in (values for values in found if values["best"]):
         groups[values["best"]["protocol"]].append(values["best"] | {"run": values["run"]})
     for group in (group for group in groups.values() if len(group) > 1):
-        row = "{distance:10.2f} ± {distance_error:<7.2f}{scale:7g}{step:11,}  {run}"
+        row = "{distance:10.2f} ± {margin:<7.2f}{scale:7g}{step:11,}  {run}"
         rows = [row.format(**best) for best in sorted(group, key=lambda best: best["distance"])]
         title = "Ranked by {metric}, n={n:,}:".format(**group[0])
-        yield "\n".join([title, f"{'distance':>10} ± {'error':<7}{'scale':>7}{'step':>11}  run", *rows])
+        yield "\n".join([title, f"{'distance':>10} ± {'95%':<7}{'scale':>7}{'step':>11}  run", *rows])
