@@ -76,17 +76,22 @@ class Rows:
 
 
 def write_batch(
-    path: Path, shape: Sequence[int], parts: Sequence[Path], others: Mapping[str, np.ndarray]
+    path: Path,
+    name: str,
+    dtype: str,
+    shape: Sequence[int],
+    parts: Sequence[Path],
+    others: Mapping[str, np.ndarray],
 ) -> None:
-    """`arr_0`, of this shape, from files of raw uint8 pixels in order; and the `others` as they are."""
+    """The array `name`, from files of its raw rows in order; and the `others` as they are."""
     with atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
-        with archive.open("arr_0.npy", "w", force_zip64=True) as member:
+        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
             npy.write_array_header_1_0(
-                member, {"descr": "|u1", "fortran_order": False, "shape": tuple(shape)}
+                member, {"descr": dtype, "fortran_order": False, "shape": tuple(shape)}
             )
             for part in parts:
-                with part.open("rb") as pixels:
-                    shutil.copyfileobj(pixels, member)
-        for name, array in others.items():
-            with archive.open(f"{name}.npy", "w") as member:
+                with part.open("rb") as rows:
+                    shutil.copyfileobj(rows, member)
+        for other, array in others.items():
+            with archive.open(f"{other}.npy", "w") as member:
                 npy.write_array(member, array, allow_pickle=False)

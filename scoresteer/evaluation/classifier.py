@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from scoresteer.evaluation.data import RealData, choose
 from scoresteer.files import atomic, cache_dir
+from scoresteer.pixels import from_pixels
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def _one_thread() -> Iterator[None]:
 def _train(data: RealData, device: torch.device) -> SmallClassifier:
     chosen = choose(data.info.count, min(data.info.count, MOST_IMAGES)).sort().values
     batches = [
-        (_shrink(images / 127.5 - 1), labels) for images, labels in map(data.images, chosen.split(256))
+        (_shrink(from_pixels(images)), labels) for images, labels in map(data.images, chosen.split(256))
     ]
     x, y = (torch.cat(part).to(device) for part in zip(*batches, strict=True))
     network = SmallClassifier(x.shape[1], len(data.info.classes)).to(device)

@@ -1,4 +1,4 @@
-"""What evaluation needs of real data, and images as it passes them around."""
+"""What evaluation needs of real data."""
 
 from typing import Any, Protocol
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.errors import UserError
+from scoresteer.pixels import to_pixels  # noqa: F401
 
 
 class RealData(Protocol):
@@ -26,10 +26,3 @@ class RealData(Protocol):
 def choose(count: int, n: int) -> Tensor:
     """n of the indices below `count`, in a fixed random order. They repeat only when n exceeds `count`."""
     return Randomness.of(0, torch.arange(count)).keys.argsort()[torch.arange(n) % count]
-
-
-def to_pixels(x: Tensor) -> Tensor:
-    """Images in [-1, 1] as the uint8 that a PNG would hold: clamped and rounded, never wrapped."""
-    if not x.isfinite().all():
-        raise UserError("The samples hold NaN or infinity. Lower the guidance scale, or take more steps.")
-    return (x.float() * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)

@@ -11,11 +11,12 @@ from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
-from scoresteer.evaluation.data import RealData, to_pixels
+from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.features import Features
 from scoresteer.evaluation.progress import Poll, assemble, in_step
 from scoresteer.evaluation.requests import requests_of
 from scoresteer.evaluation.sheets import preview_layout
+from scoresteer.pixels import to_pixels
 from scoresteer.records.result import Point
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import Sweep

@@ -17,6 +17,7 @@ from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
 from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.inception import Fused
 from scoresteer.networks.weights import digest
+from scoresteer.pixels import from_pixels
 
 
 @contextmanager
@@ -124,7 +125,7 @@ class Classifier(Features):
         self.network.load_state_dict(ranks.first(lambda: trained_weights(data, device)))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network(images / 127.5 - 1)
+        return self.network(from_pixels(images))
 
 
 def load_features(name: str, weights: str | None, data: RealData | None, device: torch.device) -> Features:

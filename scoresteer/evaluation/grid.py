@@ -26,6 +26,7 @@ from scoresteer.settings.steering import METHODS
 from scoresteer.steering.sweep import Sweep
 
 MOST_CELLS = 1000
+NO_IMAGES = "Evaluation scores images, and this data holds arrays. Draw samples, and score them yourself."
 
 
 class Grid:
@@ -38,6 +39,8 @@ class Grid:
         self, data: RealData, settings: Evaluation, device: torch.device, poll: Poll = carry_on
     ) -> None:
         self.data, self.settings, self.poll = data, settings, poll
+        if not data.info.image_shape:
+            raise UserError(NO_IMAGES)
         self.features: Features = load_features(settings.features, settings.weights, data, device)
         self.count = min(settings.reference_size or data.info.count, data.info.count)
         if self.count < 2:

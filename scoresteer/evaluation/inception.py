@@ -5,11 +5,14 @@ moves behind its convolution, where there are fewer channels: both are linear, s
 """
 
 import re
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from scoresteer.networks import winograd
 
 SIDE = 299
 
@@ -24,9 +27,16 @@ class Convolution(nn.Module):
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.bias = nn.Parameter(torch.cat([layer.bias for layer in folded]), requires_grad=False)
         self.padding, self.stride, self.relu = folded[0].padding, folded[0].stride, relu
+        self.tiled = (
+            relu
+            and weight.shape[1] in winograd.CHANNELS
+            and (*weight.shape[2:], *self.stride) == (3, 3, 1, 1)
+        )
         self.packed: Tensor | None = None  # the weight in oneDNN's own layout
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.tiled and winograd.suits(x):
+            return self._by_tiles(x)
         if not (x.is_cpu and torch.backends.mkldnn.is_available()):
             x = F.conv2d(x, self.weight, self.bias, self.stride, self.padding)
             return x.relu_() if self.relu else x
@@ -35,6 +45,20 @@ class Convolution(nn.Module):
             self.packed = kernels._reorder_convolution_weight(self.weight, *geometry, x.shape)
         then = "relu" if self.relu else "none"
         return kernels._convolution_pointwise(x, self.packed, self.bias, *geometry, then, [], "")
+
+    @cached_property
+    def _convolve(self) -> winograd.Convolution:
+        return winograd.Convolution(self.weight)
+
+    def _by_tiles(self, x: Tensor) -> Tensor:
+        """Winograd's algorithm always pads, so a convolution without padding drops the border."""
+        edge = 1 - int(self.padding[0])
+        height, width = x.shape[2] - 2 * edge, x.shape[3] - 2 * edge
+        output, size = x.new_empty(len(x), height, width, len(self.bias)).movedim(3, 1), winograd.chunk(x)
+        for part, out in zip(x.split(size), output.split(size), strict=True):
+            inner = self._convolve(part)[..., edge : edge + height, edge : edge + width]
+            torch.add(inner, self.bias[:, None, None], out=out).relu_()
+        return output
 
 
 class Fork(nn.ModuleList):

@@ -12,7 +12,8 @@ PAIRS = 2**20  # at a time
 
 
 def _split(rows: Tensor, others: Tensor) -> tuple[Tensor, ...]:
-    return rows.split(max(128, PAIRS // len(others)))
+    """Blocks whose pairs with all the `others` (n, D) take little memory beside those."""
+    return rows.split(max(1, others.shape[1] // 16, PAIRS // len(others)))
 
 
 def kernel_sums(x: Tensor, y: Tensor) -> Tensor:

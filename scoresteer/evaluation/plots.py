@@ -4,8 +4,10 @@ import base64
 import io
 from collections.abc import Sequence
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from scoresteer.records.figures import Z95
 from scoresteer.records.result import Point, Result, standing
@@ -20,7 +22,7 @@ def embed(content: bytes, kind: str) -> str:
 
 
 def axes(x: str, y: str) -> Axes:
-    plot = Figure(figsize=(4.8, 3.3), layout="constrained").subplots()
+    plot = Figure(figsize=(4.8, 3.3)).add_axes((0.15, 0.15, 0.82, 0.82))  # a layout engine would draw twice
     plot.set(xlabel=x, ylabel=y)
     plot.spines[["top", "right"]].set_visible(False)
     plot.grid(alpha=0.25)
@@ -29,7 +31,8 @@ def axes(x: str, y: str) -> Axes:
 
 def picture(plot: Axes, title: str) -> Picture:
     assert isinstance(plot.figure, Figure)
-    plot.figure.savefig(svg := io.BytesIO(), format="svg")
+    with rc_context({"svg.fonttype": "none"}):  # the browser sets the text
+        plot.figure.savefig(svg := io.BytesIO(), format="svg")
     return title, embed(svg.getvalue(), "svg+xml")
 
 
@@ -43,10 +46,12 @@ def loss_curve(history: Sequence[dict[str, float]]) -> Picture | None:
             plot.plot(
                 *zip(*points, strict=True), ".-" if len(points) < 30 else "-", label=label, color=colour
             )
-            if min(loss for _, loss in points) > 0:
-                plot.set_yscale("log")
     if not plot.lines:
         return None
+    if 0 < 5 * plot.dataLim.y0 < plot.dataLim.y1:
+        plot.set_yscale("log")
+        plot.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
+        plot.yaxis.set_major_formatter("{x:g}")
     plot.legend(frameon=False)
     return picture(plot, "Loss")
 

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.evaluation.estimates import BLOCK
+from scoresteer.terminal import console
 
-console = Console(stderr=True)  # shared, so that bars stack; standard output is kept for results
 Poll = Callable[[], None]  # called by every rank together between chunks; it raises to stop the work
 
 

@@ -11,6 +11,7 @@ from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData, choose
+from scoresteer.pixels import from_pixels
 from scoresteer.steering.sweep import Sweep
 
 
@@ -59,7 +60,7 @@ def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n:
     real, labels = _real(data, n)
 
     def pixels(index: Tensor) -> Tensor:
-        return data.images(real[index])[0].to(model.device) / 127.5 - 1
+        return from_pixels(data.images(real[index])[0].to(model.device))
 
     def condition(index: Tensor) -> Condition:
         given = {name: value.to(model.device) for name, value in fields(data.conditions(real[index])).items()}
@@ -69,7 +70,7 @@ def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n:
     return Requests(
         labels,
         condition,
-        lambda index, images, y: model.adherence(images / 127.5 - 1, fields(y), pixels(index)),
+        lambda index, images, y: model.adherence(from_pixels(images), fields(y), pixels(index)),
     )
 
 

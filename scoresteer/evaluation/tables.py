@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rich import box
 from rich.console import Group
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -13,6 +14,7 @@ from scoresteer.records.result import Cell, Result
 
 SHARES = ("precision", "recall", "agreement")
 GAP = "behind the best"
+WIDTH = 80  # of a terminal
 Columns = dict[str, list[str]]  # each heading, with its entry for every cell
 
 
@@ -66,7 +68,7 @@ def verdict(result: Result) -> str:
     """Whether the best cell really beats the others, and whether the grid was wide enough."""
     best, rivals, ties, sentences = result.best, result.rivals, result.ties, []
     if ties:
-        named = "; ".join(ties[:4]) + (f"; and {len(ties) - 4} more" if len(ties) > 4 else "")
+        named = ties[0] + (f", or from {len(ties) - 1} more (marked as ties)" if ties[1:] else "")
         sentences.append(f"Scale {best.name} leads, but these samples cannot tell it from scale {named}.")
     elif rivals:
         lead = "{:.2f} ± {:.2f}".format(*result.gap(rivals[0]))
@@ -112,13 +114,26 @@ def _table(entries: Columns, bold: int | None = None, title: str | None = None) 
     return table
 
 
+def _width(entries: Columns) -> int:
+    return sum(2 + max(map(len, [*heading.split(), *column])) for heading, column in entries.items())
+
+
 def terminal_table(result: Result) -> Group:
-    """The ranking, and below it the other figures: side by side they would not fit a terminal."""
+    """The ranking, and below it the other figures, in as many tables as they need to fit a terminal."""
     entries, where, best = columns(result), places(result), marks(result).index("best")
-    ranking = {name: entries.pop(name) for name in (result.protocol.names[0], GAP) if name in entries}
+    ranking = {name: entries.pop(name) for name in (*where, result.protocol.names[0], GAP) if name in entries}
     ranking[""] = [mark and f"← {mark}" for mark in marks(result)]
-    tables = _table(where | ranking, best, f"Step {result.step:,}"), "", _table(entries, best), ""
-    return Group(*tables, Text(caption(result), "dim"), Text(verdict(result), "bold"))
+    others: list[Columns] = []
+    for heading, column in entries.items():
+        if not others or _width(others[-1] | {heading: column}) > WIDTH:
+            others.append(dict(where))
+        others[-1][heading] = column
+    tables = [_table(ranking, best, f"Step {result.step:,}"), *(_table(part, best) for part in others)]
+    return Group(
+        *(Padding(table, (0, 0, 1, 0), expand=False) for table in tables),
+        Text(caption(result), "dim"),
+        Text(verdict(result), "bold"),
+    )
 
 
 def scored_table(scored: Scored) -> Group:

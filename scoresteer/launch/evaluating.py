@@ -11,12 +11,13 @@ from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.errors import UserError
 from scoresteer.evaluation.drawing import Variants
-from scoresteer.evaluation.grid import Grid
+from scoresteer.evaluation.grid import NO_IMAGES, Grid
 from scoresteer.evaluation.report import write_report
 from scoresteer.launch.adapting import open_stack
 from scoresteer.launch.data import open_data
 from scoresteer.launch.loading import Opened
 from scoresteer.launch.steering import sweep_of
+from scoresteer.networks.own import makes_arrays
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.data import Data
@@ -36,6 +37,8 @@ def evaluate_model(
 ) -> tuple[Result, Run]:
     """Score the model with its config's evaluation settings and these `changes`. Every rank must call it."""
     opened = open_stack(name, step, device, adapters)
+    if makes_arrays(opened.model):
+        raise UserError(NO_IMAGES)
     run = Run(out) if out else opened.run
     if run is None:
         raise UserError(f"{name} is not a run, so give --out, a folder for the results.")

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.launch.config import Config, flatten
@@ -92,6 +93,7 @@ def take_over(
     }
     write_json(run.identity, identity)
     write_text(run.config, config.yaml())
+    trusted.keep(config.plain()["model"], run.path)
     run.rewind(step)
     if step:
         log.info("Resuming from step %d.", step)

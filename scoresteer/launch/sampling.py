@@ -14,14 +14,15 @@ from scoresteer.diffusion.conditions import fields
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
-from scoresteer.evaluation.data import to_pixels
 from scoresteer.evaluation.progress import carry_on, in_step
 from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.files import write_json
 from scoresteer.launch.adapting import PICTURES, open_stack, read_pictures
 from scoresteer.launch.loading import Opened
 from scoresteer.launch.steering import sweep_of
-from scoresteer.launch.writers import BATCH, as_batch, as_pngs
+from scoresteer.launch.writers import BATCH, as_batch, as_npz, as_pngs
+from scoresteer.networks.own import makes_arrays
+from scoresteer.pixels import to_pixels
 from scoresteer.records.result import Point
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.steering import Steering
@@ -64,15 +65,7 @@ def write_samples(
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
     choices = _choices(sweep, asked, scale, read_pictures(adapted, asked))
 
-    shown, n = [], settings.n
-    labels = choices["label"][torch.arange(n) % len(choices["label"])] if "label" in choices else None
-    with as_batch(out, n, labels, sweep.classes) if npz else as_pngs(out, n) as write, torch.no_grad():
-        for index in in_step(n, settings.batch_size or fitting_batch(sweep.model), carry_on, "Sampling"):
-            condition = {key: values[index % len(values)] for key, values in choices.items()} or None
-            images = to_pixels(sweep.model.decode(sweep.generate(scale, index, condition))).cpu()
-            write(index, images)
-            if index[0] < ON_SHEET:
-                shown.append(images[index < ON_SHEET])
+    _draw(sweep, settings, scale, choices, out, npz)
     summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
     summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
     summary |= {"ema": point.ema or next(iter(opened.lengths), None), "cell": point.name}
@@ -84,10 +77,31 @@ def write_samples(
         summary |= {"adapters": list(adapters), "strength": strength}
     if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
         summary["figures"] = pooled(results)
-    if parts := [part for rank in ranks.gather(shown) for part in rank]:
-        _save_sheet(out / "sheet.png", torch.cat(parts), max(map(len, choices.values()), default=1))
+    if ranks.rank() == 0:
         write_json(out / "samples.json", summary)
     return summary
+
+
+def _draw(
+    sweep: Sweep, settings: Sampling, scale: float, choices: dict[str, Tensor], out: Path, npz: bool
+) -> None:
+    shown, n, arrays = [], settings.n, makes_arrays(sweep.model)
+    if arrays:
+        writer = as_npz(out, n, "samples", {})
+    elif npz:
+        labels = choices["label"][torch.arange(n) % len(choices["label"])] if "label" in choices else None
+        writer = as_batch(out, n, labels, sweep.classes)
+    else:
+        writer = as_pngs(out, n)
+    with writer as write, torch.no_grad():
+        for index in in_step(n, settings.batch_size or fitting_batch(sweep.model), carry_on, "Sampling"):
+            condition = {key: values[index % len(values)] for key, values in choices.items()} or None
+            decoded = sweep.model.decode(sweep.generate(scale, index, condition))
+            write(index, samples := (decoded.float() if arrays else to_pixels(decoded)).cpu())
+            if not arrays and index[0] < ON_SHEET:
+                shown.append(samples[index < ON_SHEET])
+    if parts := [part for rank in ranks.gather(shown) for part in rank]:
+        _save_sheet(out / "sheet.png", torch.cat(parts), max(map(len, choices.values()), default=1))
 
 
 def _settle(

@@ -78,6 +78,8 @@ def _settings(against: Path, changes: dict[str, Any]) -> tuple[Judging, Data | N
     if not Run(against).identity.exists():
         return Judging(**changes), None
     config = Run(against).describe()["config"]
+    if not config["data"] or config["data"]["path"].endswith((".npz", ".npy")):
+        raise UserError(f"{against} was not trained on images. Give real images as the reference.")
     own = {key: config["evaluation"][key] for key in Judging.model_fields}
     return Judging(**own).changed(changes), Data(**config["data"])
 

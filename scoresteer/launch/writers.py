@@ -1,6 +1,6 @@
-"""The two forms in which `sample` writes images. Every rank enters one, and writes its own share."""
+"""The forms in which `sample` writes. Every rank enters one, and writes its own share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +13,7 @@ from scoresteer.datamodules.npz import write_batch
 from scoresteer.evaluation.sheets import to_image
 
 BATCH = "samples.npz"
-Write = Callable[[Tensor, Tensor], None]  # (indices, their uint8 images)
+Write = Callable[[Tensor, Tensor], None]  # (indices, their samples on the CPU)
 
 
 @contextmanager
@@ -30,20 +30,32 @@ def as_pngs(out: Path, n: int) -> Iterator[Write]:
 
 
 @contextmanager
-def as_batch(out: Path, n: int, labels: Tensor | None, classes: Sequence[str]) -> Iterator[Write]:
-    """ADM's layout: `arr_0` is (n, H, W, 3) uint8 and `arr_1` the labels, to which `classes` gives names."""
+def as_npz(out: Path, n: int, name: str, others: Mapping[str, np.ndarray]) -> Iterator[Write]:
+    """The array `name` of samples.npz. Each rank's rows wait in a file of their own until all are done."""
     out.mkdir(parents=True, exist_ok=True)
-    parts, size = [out / f".{BATCH}.{rank}.partial" for rank in range(ranks.count())], [0, 0]
-    others = {} if labels is None else {"arr_1": labels.numpy(), "classes": np.array(classes, str)}
+    parts = [out / f".{BATCH}.{rank}.partial" for rank in range(ranks.count())]
+    layout: set[tuple[str, tuple[int, ...]]] = set()
 
-    def write(index: Tensor, images: Tensor) -> None:
-        size[:] = images.shape[2:]
-        file.write(images.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy().tobytes())
+    def write(index: Tensor, rows: Tensor) -> None:
+        layout.add((rows.numpy().dtype.str, tuple(rows.shape[1:])))
+        file.write(rows.numpy().tobytes())
+
+    def join() -> None:
+        [(dtype, shape)] = set().union(*layouts)
+        write_batch(out / BATCH, name, dtype, (n, *shape), parts, others)
 
     try:
         with parts[ranks.rank()].open("wb") as file:
             yield write
-        sizes = ranks.gather(size)
-        ranks.first(lambda: write_batch(out / BATCH, (n, *max(sizes), 3), parts, others))
+        layouts = ranks.gather(layout)
+        ranks.first(join)
     finally:
         parts[ranks.rank()].unlink(missing_ok=True)
+
+
+@contextmanager
+def as_batch(out: Path, n: int, labels: Tensor | None, classes: Sequence[str]) -> Iterator[Write]:
+    """ADM's layout: `arr_0` is (n, H, W, 3) uint8 and `arr_1` the labels, to which `classes` gives names."""
+    others = {} if labels is None else {"arr_1": labels.numpy(), "classes": np.array(classes, str)}
+    with as_npz(out, n, "arr_0", others) as write:
+        yield lambda index, images: write(index, images.expand(-1, 3, -1, -1).movedim(1, 3))

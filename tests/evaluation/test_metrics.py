@@ -9,12 +9,13 @@ from torch_fidelity.metric_prc import prc_features_to_metric
 from torchmetrics.image.fid import FrechetInceptionDistance
 
 import scoresteer as ss
-from scoresteer.evaluation.data import choose, to_pixels
+from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import DINOv2, Inception
 from scoresteer.evaluation.metrics import frechet_distance, inception_score, square_root
 from scoresteer.evaluation.pairs import precision_and_recall
 from scoresteer.evaluation.progress import carry_on
 from scoresteer.evaluation.reference import Reference, reference
+from scoresteer.pixels import to_pixels
 
 
 def normal(*shape, seed=0):

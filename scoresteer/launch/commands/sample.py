@@ -72,6 +72,7 @@ def sample(
         }
         summary = write_samples(model, step, out, asked, cell, changes, layout.device, how, stack, npz)
     if cluster.rank() == 0:
-        done = f"Wrote {summary['n']:,} images at scale {summary['cell']}; see {out / 'sheet.png'}."
+        what, seen = ("images", "sheet.png") if (out / "sheet.png").exists() else ("samples", "samples.npz")
+        done = f"Wrote {summary['n']:,} {what} at scale {summary['cell']}; see {out / seen}."
         done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())
         print(jsonlib.dumps(summary, indent=2) if json else done)
