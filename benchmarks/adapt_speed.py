@@ -13,6 +13,7 @@ import sys
 import time
 from itertools import pairwise
 
+import common
 import torch
 
 BASE = "google/ddpm-cifar10-32"
@@ -67,22 +68,24 @@ def measure(arguments):
     print(json.dumps({"rate": arguments.batch / seconds, "peak": peak, "layers": layers}))
 
 
-def compare():
-    results, layers = {}, []
-    for side in ("ours", "theirs"):
+def compare(repeats):
+    results, layers = {"ours": [], "theirs": []}, []
+    for side in [*results] * repeats:
         command = [sys.executable, *sys.argv, "--side", side, "--layers", *layers]
-        results[side] = result = json.loads(subprocess.check_output(command).splitlines()[-1])
+        results[side].append(result := json.loads(subprocess.check_output(command).splitlines()[-1]))
         layers = result["layers"]
-        print(f"{side}: {result['rate']:.2f} images/s, peak {result['peak']:.0f} MB")
-    speed, memory = (results["ours"][key] / results["theirs"][key] for key in ("rate", "peak"))
-    print(f"{speed:.2f}x the speed, {memory:.2f}x the memory")
+        print(f"{side}: {result['rate']:.2f} images/s, peak {result['peak']:.0f} MB", flush=True)
+    for name, key in {"LoRA images/s": "rate", "LoRA peak memory": "peak"}.items():
+        ratios = [a[key] / b[key] for a, b in zip(*results.values(), strict=True)]
+        common.report(f"{name} over diffusers + peft", ratios)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--layers", nargs="*", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    measure(arguments) if arguments.side else compare()
+    measure(arguments) if arguments.side else compare(arguments.repeats)

@@ -53,6 +53,7 @@ class Adapted(Guided):
             adapter.attach(self.base.network)
         for weight, flag in trainable.items():
             weight.requires_grad_(flag)
+        self.low_rank: list[Any] = [layer for layer in self.base.modules() if hasattr(layer, "lora_A")]
         self.to(base.device).eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -86,6 +87,9 @@ class Adapted(Guided):
     def _enter(self, calls: list[Call], gradient: Tensor | None = None) -> None:
         for adapter, call in zip(self.stack, calls, strict=True):
             adapter.call = call
+        idle = not any(a.call or a.settings.merged for a in self.stack if isinstance(a, LoRA))
+        for layer in self.low_rank:  # peft's public switch would also freeze the factors
+            layer._disable_adapters = idle
 
     def _share(self, given: dict[str, Tensor], k: int, reader: Any) -> dict[str, Tensor]:
         """The fields that the k-th reader takes, under its own names and with its own labels."""

@@ -19,22 +19,34 @@ BLOCKS: dict[str, Callable[[Any], int]] = {
 MODULATIONS = ("modulation", "time_emb_proj", "norm1.linear")
 
 
+def kind_of(module: nn.Module) -> str:
+    """The name of its class in scoresteer or diffusers. A user's own `UNet` is of no known kind."""
+    known = (
+        kind for kind in type(module).__mro__ if kind.__module__.startswith(("scoresteer.", "diffusers."))
+    )
+    return next((kind.__name__.removeprefix("Fused") for kind in known), "")
+
+
 def blocks(network: nn.Module) -> dict[str, int]:
     """The name and width of each block."""
     for kind, width in BLOCKS.items():
-        if found := {n: width(m) for n, m in network.named_modules() if type(m).__name__ == kind}:
+        if found := {n: width(m) for n, m in network.named_modules() if kind_of(m) == kind}:
             return found
     raise UserError(f"{type(network).__name__} has no blocks of a known kind ({', '.join(BLOCKS)}).")
 
 
-def coarse(network: nn.Module, names: Iterable[str]) -> list[str]:
-    """The names outside a U-Net's finest level, where adapters cost the most and learn mostly colour.
+def coarse(network: nn.Module, names: Iterable[str], bare: int = 1) -> list[str]:
+    """The names outside a U-Net's `bare` finest levels, where adapters cost the most and learn mostly colour.
 
-    With nothing to train in the first level, the backward pass stops before it.
+    With nothing to train in the first levels, the backward pass stops before them.
     """
     for down, up in (("down", "up"), ("down_blocks", "up_blocks")):
         if isinstance(levels := getattr(network, up, None), nn.ModuleList):
-            return [n for n in names if not n.startswith((f"{down}.0.", f"{up}.{len(levels) - 1}."))]
+            finest = range(min(bare, max(1, len(levels) - 1)))
+            starts = tuple(
+                start for k in finest for start in (f"{down}.{k}.", f"{up}.{len(levels) - 1 - k}.")
+            )
+            return [name for name in names if not name.startswith(starts)]
     return list(names)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from scoresteer.adapters import controls
 from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, scaled
-from scoresteer.adapters.anatomy import pixel_shape
+from scoresteer.adapters.anatomy import kind_of, pixel_shape
 from scoresteer.adapters.encoders import COPIES
 from scoresteer.errors import UserError
 from scoresteer.settings import adaptation
@@ -24,8 +24,11 @@ class ControlNet(ImageAdapter):
     def __init__(self, base: Any, **settings: Any) -> None:
         self.settings = adaptation.ControlNet(**settings)
         super().__init__(base, self.settings)
-        if (kind := type(base.network).__name__) not in COPIES:
-            raise UserError(f"ControlNet cannot copy the encoder of {kind}. It knows: {', '.join(COPIES)}.")
+        if (kind := kind_of(base.network)) not in COPIES:
+            raise UserError(
+                f"ControlNet cannot copy the encoder of this {type(base.network).__name__}. It knows "
+                f"these of scoresteer and diffusers: {', '.join(COPIES)}."
+            )
         self.conditions, self.size = ("control",), pixel_shape(base)[1:]
         self.from_data = self.settings.control == "shards"
         self.picture_shape = (3, *self.size) if self.from_data else pixel_shape(base)

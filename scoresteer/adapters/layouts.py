@@ -17,6 +17,7 @@ from scoresteer.adapters.lora import LoRA, adaptable
 from scoresteer.errors import UserError, require, suggest
 from scoresteer.files import atomic
 from scoresteer.networks.latent import StableDiffusion
+from scoresteer.networks.pretrained import UNetDenoiser
 
 DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 IP_ADAPTER = "ip_adapter.safetensors"
@@ -25,6 +26,15 @@ KEY = re.compile(
     r"(?:base_model\.model\.|unet\.|transformer\.|lora_unet_)?(?P<layer>.+?)"
     r"(?:[._]lora[._](?P<part>A|B|down|up)\.weight|\.alpha)"
 )
+IN_PIPELINE = "peft.PeftModel.from_pretrained(pipeline.unet, THIS_FOLDER)  # it changes the U-Net in place"
+FADING = """
+levels = (1 / pipeline.scheduler.alphas_cumprod - 1).sqrt()
+
+def fade(unet, args):
+    strength = min(1.0, {:g} / levels[int(args[1])].item())
+    diffusers.utils.set_weights_and_activate_adapters(unet, ["default"], [strength])
+
+pipeline.unet.register_forward_pre_hook(fade)"""
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -33,7 +43,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_stock(adapter: Adapter, base: Any, out: Path) -> str | None:
-    """Write the files of diffusers or peft, if either has a layout. Returns the line that loads them."""
+    """Write the files of diffusers or peft, if either has a layout. Returns the code that loads them."""
     stable = isinstance(base, StableDiffusion)
     if isinstance(adapter, LoRA):
         prefix, name = ("unet", DIFFUSERS_LORA) if stable else ("base_model.model", PEFT_LORA)
@@ -51,6 +61,8 @@ def write_stock(adapter: Adapter, base: Any, out: Path) -> str | None:
         config = adapter.config()
         config.lora_alpha = config.r
         config.save_pretrained(out)
+        if isinstance(base, UNetDenoiser):
+            return IN_PIPELINE + (FADING.format(adapter.fade) if adapter.fade else "")
         return "network = peft.PeftModel.from_pretrained(network, THIS_FOLDER)"
     if stable and isinstance(adapter, ControlNet):
         adapter.encoder.stock.to(memory_format=torch.contiguous_format).save_pretrained(out)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer.adapters.adapter import Adapter, Call, Gain, scaled, sharing
-from scoresteer.adapters.anatomy import MODULATIONS, coarse, matching, targeted
+from scoresteer.adapters.anatomy import MODULATIONS, coarse, kind_of, matching, targeted
 from scoresteer.adapters.offsets import Offsets
 from scoresteer.errors import UserError, require
 from scoresteer.settings import adaptation
@@ -30,7 +30,7 @@ def adaptable(network: nn.Module) -> dict[str, Any]:
 
 def default_targets(network: nn.Module) -> list[str]:
     """The backbone's attention and modulation layers. For a network of your own, every layer."""
-    patterns = TARGETS.get(type(network).__name__, ("*",))
+    patterns = TARGETS.get(kind_of(network), ("*",))
     names = matching(adaptable(network), patterns)
     return names if patterns == ATTENTION else coarse(network, names)
 

@@ -19,6 +19,7 @@ class Bottleneck(nn.Module):
     """g = |h| (offset + U silu(D h / |h| + S e)), for tokens h (B, N, C) whose RMS is |h|. U starts at zero.
 
     The size of h can differ a hundredfold between blocks. In its units, one learning rate suits them all.
+    An offset (B, 2 C) also holds a gain for each channel of h / |h|, as in FiLM (Perez et al., 2018).
     """
 
     def __init__(self, channels: int, width: int) -> None:
@@ -29,7 +30,9 @@ class Bottleneck(nn.Module):
     def forward(self, h: Tensor, embedding: Tensor, offset: Tensor, gain: Gain) -> Tensor:
         size = (h.float().square().mean((1, 2), keepdim=True) + 1e-12).sqrt()
         hidden = F.silu(self.down(h) / size + self.shift(embedding)[:, None])
-        return scaled(size, gain) * (self.up(self.damping * hidden) + offset[:, None])
+        shift, *gains = offset[:, None].split(h.shape[2], 2)
+        change = scaled(size, gain) * (self.up(self.damping * hidden) + shift)
+        return change + scaled(gains[0], gain) * h if gains else change
 
 
 class Residual(Adapter):
@@ -46,11 +49,13 @@ class Residual(Adapter):
         self.sites = (
             targeted(known, given.targets, "adapter.targets")
             if given.targets
-            else coarse(base.network, known)
+            else coarse(base.network, known, given.bare_levels)
         )
         widths = [known[name] for name in self.sites]
         self.embedding = Embedding(given.width, len(classes), vector)
-        self.offsets = Offsets(widths, len(classes), vector, given.condition_rate)
+        self.offsets = Offsets(
+            [width * (1 + given.gains) for width in widths], len(classes), vector, given.condition_rate
+        )
         self.layers = nn.ModuleList(Bottleneck(width, given.width) for width in widths)
 
     def attach(self, network: nn.Module) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +12,13 @@ from scoresteer.adapters import Adapted, Adapter, read_lora
 from scoresteer.adapters.adapter import require_network
 from scoresteer.datamodules.images import read_image
 from scoresteer.errors import UserError
-from scoresteer.launch.bases import open_base, verify
+from scoresteer.launch.bases import is_ours, open_base, verify
 from scoresteer.launch.config import Config
-from scoresteer.launch.loading import EXPORT_INDEX, Opened, open_on_every_rank, read_stored
+from scoresteer.launch.loading import Opened, open_on_every_rank, read_stored
 from scoresteer.launch.tasks import adaptation
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, digest, trained_state
+from scoresteer.pixels import from_pixels
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
 from scoresteer.settings.model import Signature
@@ -38,9 +38,7 @@ class _Saved(NamedTuple):
 
 def _read(name: str, step: int | None = None) -> _Saved | None:
     """None for anyone else's model or LoRA."""
-    path = Path(name).expanduser()
-    ours = Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".pt"
-    stored, run = read_stored(name, step) if ours else (None, None)
+    stored, run = read_stored(name, step) if is_ours(name) else (None, None)
     if stored is None:
         return None
     config = Config(**(run.describe() if run else stored)["config"])
@@ -99,7 +97,7 @@ def read_pictures(model: Adapted | None, asked: dict[str, list[str]]) -> dict[st
         for k, (field, adapter) in enumerate(takers.items() if asked[key] else ()):
             assert model is not None
             files = asked[key][k :: len(takers)] or asked[key]
-            pixels = torch.stack([read_image(file, adapter.picture_shape) for file in files]) / 127.5 - 1
+            pixels = from_pixels(torch.stack([read_image(file, adapter.picture_shape) for file in files]))
             make = adapter.convert if key == "control_map" or adapter.from_data else adapter.derive
             found[field] = make(pixels.to(model.device)).cpu()
     return found

@@ -1,4 +1,4 @@
-"""The frozen base of an adapter: pinned when training starts, and verified whenever it is opened."""
+"""The frozen base of an adapter or guide: pinned when training starts, and verified whenever it opens."""
 
 import filecmp
 import shutil
@@ -12,9 +12,15 @@ from torch import nn
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
 from scoresteer.launch.config import Config
-from scoresteer.launch.loading import Opened, open_model
+from scoresteer.launch.loading import EXPORT_INDEX, Opened, open_model
 from scoresteer.networks.weights import digest
 from scoresteer.records.run import Run
+
+
+def is_ours(name: str) -> bool:
+    """Whether it names a run, a checkpoint or an export."""
+    path = Path(name).expanduser()
+    return Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".pt"
 
 
 def _kept(run: Run, step: int) -> Path:
@@ -36,8 +42,8 @@ def verify(config: Config, base: nn.Module, name: str | None) -> str:
     """The base's digest, which must be the one that the config pins."""
     if config.base_digest not in (None, found := digest(base.state_dict())):
         raise UserError(
-            f"{name} is not the base that this adapter was trained on: its weights have the digest {found}, "
-            f"not {config.base_digest}. Put that base back, or give it as MODEL with --adapter."
+            f"{name} is not the base that this model was trained on: its weights have the digest {found}, "
+            f"not {config.base_digest}. Put that base back, or give it as MODEL with --adapter or --guide."
         )
     return found
 
@@ -47,7 +53,7 @@ def open_base(config: Config) -> tuple[Opened, str]:
     try:
         opened = open_model(*source(config), torch.device("cpu"))
     except UserError as error:
-        moved = " If it has moved, give it as MODEL with --adapter, or resume with base=PATH."
+        moved = " If it has moved, give it as MODEL with --adapter or --guide, or resume with base=PATH."
         raise UserError(f"base: {error}{moved if config.base_digest else ''}") from error
     return opened, verify(config, opened.model, config.base)
 

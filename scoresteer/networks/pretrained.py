@@ -92,7 +92,9 @@ class Pipeline:
             raise UserError(f"Cannot load {place}: {str(error).splitlines()[0]}") from error
         if unmatched := [*loading["missing_keys"], *loading["unexpected_keys"]]:
             raise UserError(f"The weights in {place} do not match its config.json: see {unmatched[0]}.")
-        return accelerate(network)
+        from scoresteer.networks.fused import fuse  # it imports diffusers
+
+        return fuse(accelerate(network))
 
 
 def _download(name: str) -> Path:

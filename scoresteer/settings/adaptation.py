@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from scoresteer.errors import UserError
 from scoresteer.settings.section import Section
 
-TASKS = ("lora", "adapter", "controlnet", "ip-adapter")
+TASKS = ("lora", "adapter", "controlnet", "ip-adapter", "ddpo", "draft", "adjoint")
 
 Targets = Annotated[
     tuple[str, ...],
@@ -41,7 +41,11 @@ class Residual(Method):
     """Channels of each adapter's bottleneck."""
     targets: Targets | None = None
     """The blocks that get an adapter, by the ends of their names, with wildcards. By default, all but
-    those of a U-Net's finest level."""
+    those of a U-Net's finest levels."""
+    bare_levels: NonNegativeInt = 1
+    """How many of a U-Net's finest levels get no adapter by default. A coarser one is always left."""
+    gains: bool = False
+    """The condition also scales each channel."""
     condition_rate: PositiveFloat = 10.0
     """How many times faster than the matrices the embeddings of the conditions learn."""
 

@@ -23,7 +23,7 @@ def vae():
     return diffusers.AutoencoderKL(block_out_channels=[8, 8], norm_num_groups=4, **blocks)
 
 
-def ddpm():
+def ddpm(**options):
     unet = diffusers.UNet2DModel(
         sample_size=SIZE,
         block_out_channels=[8, 16],
@@ -32,6 +32,7 @@ def ddpm():
         down_block_types=["DownBlock2D", "AttnDownBlock2D"],
         up_block_types=["AttnUpBlock2D", "UpBlock2D"],
         dropout=0.5,
+        **options,
     )
     return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
 

@@ -35,3 +35,8 @@ def inputs(model, levels=(0.3, 2.0, 12.0)):
     """Seeded x and t, one row for each noise level."""
     x = torch.randn(len(levels), *model.shape, generator=torch.Generator().manual_seed(1))
     return x, model.schedule.time(torch.tensor(levels))
+
+
+def assert_names_no_path(export, private):
+    for file in export.rglob("*.*"):
+        assert str(private).encode() not in file.read_bytes(), file

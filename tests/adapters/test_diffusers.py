@@ -1,15 +1,21 @@
 """Pretrained bases, and files that pass between us and stock diffusers and peft."""
 
+import json
+import shutil
+
 import diffusers
+import numpy as np
 import peft
 import pytest
 import safetensors.torch
 import torch
 import transformers
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 import scoresteer as ss
 from scoresteer.adapters import Adapted, read_lora
-from tests.adapters.helpers import SIZE, adapt, disturb, inputs
+from tests.adapters.conftest import ddpm
+from tests.adapters.helpers import SIZE, adapt, assert_names_no_path, disturb, inputs
 from tests.support import cli
 
 PROMPTS = ["a cat", "a dog", ""]
@@ -27,6 +33,7 @@ def stock(folder, **parts):
 def exported(task, base, data, folder, *overrides, merge=False):
     run = adapt(task, base, folder / "run", f"data.path={data}", *overrides)
     cli("export", run.path, "--out", folder / "export", *["--merge"] * merge)
+    assert_names_no_path(folder / "export", folder.parent)
     return ss.load(run.path, device="cpu"), folder / "export"
 
 
@@ -74,6 +81,54 @@ def test_diffusers_loads_our_lora(merge, pipelines, captioned, tmp_path):
     assert_same_step(model, {}, pipeline)
 
 
+@pytest.mark.parametrize("downloaded", [False, True])
+def test_merging_keeps_the_safety_checker_or_says_that_it_is_absent(
+    downloaded, pipelines, captioned, clip, tmp_path
+):
+    vision = transformers.CLIPVisionConfig.from_pretrained(clip).to_dict()
+    checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=vision, projection_dim=12))
+    extractor = transformers.AutoImageProcessor.from_pretrained(clip)
+    stock(pipelines / "sd1", safety_checker=checker, feature_extractor=extractor).save_pretrained(
+        base := tmp_path / "base"
+    )
+    index = json.loads((base / "model_index.json").read_text())
+    (base / "model_index.json").write_text(json.dumps(index | {"_name_or_path": "someone/model"}))
+    if not downloaded:  # as for a hub id
+        shutil.rmtree(base / "safety_checker")
+    model, folder = exported("lora", base, captioned, tmp_path, merge=True)
+    pipeline = stock(folder)
+    assert (pipeline.safety_checker is not None) == downloaded
+    assert ("lacks the base's safety checker" in (folder / "README.md").read_text()) != downloaded
+    assert_same_step(model, {}, pipeline)
+
+
+def test_an_export_finds_a_local_base_where_it_was_or_beside_itself(pipelines, captioned, tmp_path):
+    base = shutil.copytree(pipelines / "ddpm", tmp_path / "private" / "ddpm")
+    model, folder = exported("adapter", base, captioned, tmp_path)
+    arguments = *inputs(model), torch.tensor([0, 1, -1])
+    (tmp_path / "given").mkdir()
+    moved = folder.rename(tmp_path / "given" / "export")
+    assert torch.equal(ss.load(moved, device="cpu")(*arguments), model(*arguments))
+    base = base.rename(tmp_path / "lost")
+    with pytest.raises(ss.UserError, match=r"given/ddpm does not exist.* give it as MODEL with --adapter"):
+        ss.load(moved)
+    base.rename(tmp_path / "given" / "ddpm")
+    assert torch.equal(ss.load(moved, device="cpu")(*arguments), model(*arguments))
+
+
+def test_a_unet_with_class_embeddings_adapts_only_on_its_own_labels(captioned, tmp_path):
+    ddpm(num_class_embeds=2).save_pretrained(base := tmp_path / "base")
+    images = np.zeros((8, SIZE, SIZE, 3), np.uint8)
+    np.savez(tmp_path / "a.npz", images=images, labels=np.arange(8) % 2)
+    ss.pack(tmp_path / "a.npz", own := tmp_path / "shards", workers=0)
+    for data, dropout in [(own, 0.1), (captioned, 0)]:
+        with pytest.raises(ss.UserError, match="class embeddings but no null class"):
+            adapt("lora", base, tmp_path / "run", f"data.path={data}", f"loss.condition_dropout={dropout}")
+        assert not (tmp_path / "run").exists()
+    run = adapt("lora", base, tmp_path / "run", f"data.path={own}", "loss.condition_dropout=0")
+    assert ss.sample(ss.load(run.path), 2, [0, 1], steps=2).isfinite().all()
+
+
 @pytest.mark.parametrize("source", ["shards", "edges"])
 def test_diffusers_loads_our_controlnet(source, pipelines, captioned, tmp_path):
     options = [f"controlnet.control={source}", "evaluation.every=4"]
@@ -100,11 +155,18 @@ def test_diffusers_loads_our_ip_adapter(pipelines, captioned, clip, tmp_path):
     assert_same_step(model, {"prompt_image": pixels}, pipeline, ip_adapter_image=image.numpy())
 
 
-def test_peft_loads_our_lora_for_a_unet(pipelines, captioned, tmp_path):
+def test_the_cards_code_runs_our_lora_in_a_stock_unet_pipeline(pipelines, captioned, tmp_path):
     model, folder = exported("lora", pipelines / "ddpm", captioned, tmp_path, "lora.alpha=40")
-    network = peft.PeftModel.from_pretrained(stock(pipelines / "ddpm").unet, folder)
-    x, t = inputs(model, (0.5, 5.0))
-    torch.testing.assert_close(model.predict("noise", x, t), network(x, t - 1).sample, atol=1e-4, rtol=0)
+    pipeline, seen = stock(pipelines / "ddpm"), []
+    code = (folder / "README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(code, {"diffusers": diffusers, "peft": peft, "pipeline": pipeline, "THIS_FOLDER": folder})
+    pipeline.unet.register_forward_hook(lambda _, args, output: seen.append((*args, output.sample)))
+    pipeline(num_inference_steps=4, generator=torch.manual_seed(0))
+    assert len(seen) == 4
+    for x, step, noise in seen:  # the first is above the level at which it fades
+        torch.testing.assert_close(model.predict("noise", x, step + 1.0), noise, atol=1e-4, rtol=0)
+        with model.at(0):
+            assert (model.predict("noise", x, step + 1.0) - noise).abs().max() > 1e-2
 
     cli("export", tmp_path / "run", "--out", tmp_path / "merged", "--merge")
     merged, arguments = (

@@ -1,16 +1,22 @@
 """Each adapter on each backbone."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from diffusers import UNet2DModel
 
 import scoresteer as ss
 from scoresteer.adapters import Adapted, ControlNet, IPAdapter, LoRA, Residual, controls
 from scoresteer.adapters.anatomy import pixel_shape
+from scoresteer.adapters.lora import default_targets
 from scoresteer.diffusion.conditions import drop
+from scoresteer.diffusion.denoiser import NetworkDenoiser
+from scoresteer.diffusion.schedules import Discrete
 from scoresteer.lightning_modules.parallel import arrange, blocks
 from scoresteer.networks import Model
+from scoresteer.networks.pretrained import UNetDenoiser
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
 from tests.adapters.helpers import TASKS, disturb, inputs
@@ -42,7 +48,7 @@ def make(task, base, clip):
         return ControlNet(base), {"control": pixels}
     if task == "ip-adapter":
         return IPAdapter(base, encoder=clip), {"prompt_image": pixels}
-    kind = LoRA if task == "lora" else Residual
+    kind = LoRA if task == "lora" else partial(Residual, gains=True)
     return kind(base, ["new", "newer"], vector=5), given | {"label": torch.tensor([0, 1, -1])}
 
 
@@ -130,6 +136,29 @@ def test_in_a_stack_each_adapter_reads_its_own_condition(clip):
         for other in adapters:
             other.strength = float(other is adapter)
         torch.testing.assert_close(stack(x, t, given), Adapted(base, adapter)(x, t, condition))
+
+
+def test_bare_levels_leave_a_coarser_one():
+    network = UNet2DModel(sample_size=8, block_out_channels=[8] * 4, norm_num_groups=4, layers_per_block=1)
+    base = UNetDenoiser(network, Discrete((0.1,)), "noise")
+    for bare, kept in {0: "0123", 2: "23", 9: "3"}.items():
+        levels = {site.partition(".resnets")[0] for site in Residual(base, bare_levels=bare).sites}
+        assert levels == {
+            "mid_block",
+            *(f"down_blocks.{k}" for k in kept),
+            *(f"up_blocks.{3 - int(k)}" for k in kept),
+        }
+
+
+def test_a_network_that_shares_our_name_is_not_taken_for_ours():
+    class UNet(torch.nn.Linear):
+        pass
+
+    base = NetworkDenoiser(UNet(2, 2), (2,))
+    base.network.extra = torch.nn.Linear(2, 2)
+    assert "extra" in default_targets(base.network)
+    with pytest.raises(ss.UserError, match="cannot copy the encoder of this UNet"):
+        ControlNet(base)
 
 
 def test_classes_are_matched_by_name():

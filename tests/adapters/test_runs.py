@@ -13,7 +13,7 @@ import scoresteer as ss
 from scoresteer.networks import checkpoints
 from scoresteer.networks.weights import digest, trained_state
 from scoresteer.records.run import Run
-from tests.adapters.helpers import TASKS, adapt, adapt_arguments, inputs
+from tests.adapters.helpers import TASKS, adapt, adapt_arguments, assert_names_no_path, inputs
 from tests.support import assert_identical, cli, spawn, train
 
 
@@ -73,6 +73,7 @@ def test_a_fresh_process_reproduces_each_export(runs, tmp_path):
     cases = {}
     for task, run in runs.items():
         cli("export", run.path, "--out", tmp_path / task)
+        assert_names_no_path(tmp_path / task, tmp_path.parent)
         model = ss.load(run.path, device="cpu")
         condition = model.derive(torch.rand(3, *model.shape), {}) | {"label": torch.arange(3)}
         cases[str(tmp_path / task)] = (*inputs(model), condition), model(*inputs(model), condition)
@@ -86,7 +87,8 @@ for folder, (arguments, expected) in torch.load(sys.argv[1]).items():
 
 
 @pytest.mark.parametrize(
-    ("task", "base", "strategy"), [("lora", "dit", "fsdp"), ("controlnet", "ddpm", "ddp")]
+    ("task", "base", "strategy"),
+    [("lora", "dit", "fsdp"), ("lora", "ddpm", "fsdp"), ("controlnet", "ddpm", "ddp")],
 )
 def test_two_ranks_train_what_one_does(task, base, strategy, pipelines, captioned, tmp_path):
     one = adapt(task, pipelines / base, tmp_path / "one", f"data.path={captioned}", "optimizer.lr=1e-5")
@@ -139,10 +141,19 @@ def test_the_base_is_pinned(run_copy, tiny_shards, tmp_path):
 
     shutil.rmtree(moved)
     train(tiny_shards, moved, "seed=1", "evaluation.every=0")
-    with pytest.raises(ss.UserError, match="not the base that this adapter was trained on"):
+    with pytest.raises(ss.UserError, match="not the base that this model was trained on"):
         ss.load(run.path)
-    with pytest.raises(ss.UserError, match="not the base that this adapter was trained on"):
+    with pytest.raises(ss.UserError, match="not the base that this model was trained on"):
         images(tmp_path / "wrong", moved, "--adapter", run.path)
+
+
+def test_an_export_holds_a_base_that_is_a_run(run_copy, tmp_path):
+    run = adapt("adapter", run_copy.path, tmp_path / "run", "evaluation.every=4")
+    expected = images(tmp_path / "before", run.path)
+    cli("export", run.path, "--out", tmp_path / "export")
+    assert_names_no_path(tmp_path / "export", tmp_path.parent)
+    shutil.rmtree(run_copy.path)
+    assert images(tmp_path / "after", (tmp_path / "export").rename(tmp_path / "moved")) == expected
 
 
 def test_strengths_and_stacks(runs, tiny_run, picture, tmp_path):

@@ -1,11 +1,13 @@
 # Residual adapters on the frozen model that `base` names, for the classes or vectors of the data.
 task: adapter
+adapter: {bare_levels: 2, gains: true}
 data:
   batch_size: 8
 loss:
-  weighting: noise
-  times: {mean: 0.9, std: 0.9}  # classes are decided at high noise
-optimizer: {name: adamw, lr: 5e-4, decay: 0.9}
+  weighting: velocity  # under `noise`, high levels would give almost no gradient
+  times: {mean: 0.85, std: 0.6}  # classes are decided at the levels 1 to 8
+  condition_dropout: 0.05
+optimizer: {name: adamw, lr: 4e-4, decay: 0.9}
 ema:
   length: 0.1
 trainer:

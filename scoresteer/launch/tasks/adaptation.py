@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from scoresteer import ranks
-from scoresteer.adapters import Adapted, Adapter, ControlNet, IPAdapter, LoRA, Residual
+from scoresteer.adapters import Adapted, Adapter, ControlNet, Full, IPAdapter, LoRA, Residual
 from scoresteer.adapters.adapter import require_network
 from scoresteer.adapters.anatomy import pixel_shape
 from scoresteer.errors import UserError
@@ -30,7 +30,7 @@ def prepare(config: Config, run: Run) -> Config:
 
     def describe() -> tuple[Config, Signature, tuple[int, ...]]:
         pinned, base = pin(config, run)
-        return pinned, _signature(base), pixel_shape(base)
+        return pinned, signature_of(base), pixel_shape(base)
 
     config, own, (channels, *size) = ranks.first(describe)
     assert config.data is not None
@@ -47,7 +47,7 @@ def prepare(config: Config, run: Run) -> Config:
     return config.model_copy(update={"data": data, "evaluation": evaluation})
 
 
-def _signature(base: Any) -> Signature:
+def signature_of(base: Any) -> Signature:
     require_network(base)
     plain = Signature(shape=base.shape, classes=base.classes, conditions=base.conditions)
     return getattr(base, "signature", plain)
@@ -64,7 +64,7 @@ def _conditions(config: Config, data: Data, base: Signature, catalog: Any) -> li
     else:  # beside a label, a prompt image would have little left to teach
         has["label"] = config.task != "ip-adapter" and classes and set(classes) <= set(base.classes)
         names = [name for name in base.conditions if has.get(name)]
-    if config.task in LEARN_CONDITIONS:
+    if config.task not in ("controlnet", "ip-adapter"):
         return names
     member, kind = (
         ("control", config.controlnet.control) if config.task == "controlnet" else ("prompt_image", "auto")
@@ -99,6 +99,8 @@ def _adapter(config: Config, data: Signature, base: Any) -> Adapter:
             return LoRA(base, () if known else classes, vector, **config.lora.model_dump())
         case "adapter":
             return Residual(base, classes, vector, **config.adapter.model_dump())
+        case "ddpo" | "draft" | "adjoint":
+            return Full(base) if config.finetuning.full else LoRA(base, **config.lora.model_dump())
         case "controlnet":
             source = {"control": "shards"} if "control" in data.conditions else {}
             return ControlNet(base, **config.controlnet.model_dump() | source)
@@ -108,7 +110,7 @@ def _adapter(config: Config, data: Signature, base: Any) -> Adapter:
 def build(config: Config, signature: Signature, base: Any = None) -> Adapted:
     """`base` is the config's base, if that is open and verified already."""
     base = open_base(config)[0].model if base is None else base
-    own = _signature(base)
+    own = signature_of(base)
     if isinstance(base, StableDiffusion):  # it is fine-tuned at other sizes than its own
         base.shape = (base.shape[0], *signature.shape[1:])
     labelled = signature.labels and set(signature.labels) <= set(base.classes)

@@ -1,0 +1,157 @@
+"""diffusers' U-Net blocks with frozen weights, in float32 on a CPU. Anywhere else they are the stock ones.
+
+A residual block works on a few images at a time, which stay in the cache, and saves half as much for the
+backward pass. No weight or name changes.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention_processor import Attention
+from diffusers.models.resnet import ResnetBlock2D
+from diffusers.models.unets.unet_2d_blocks import UpBlock2D
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from scoresteer.networks.winograd import DOUBLED, Convolution, WinogradConv2d, chunk, rows, suits
+
+LAYOUT = torch.channels_last
+MOST_TOKENS = 256  # up to here, attention weights are smaller to keep than costly to compute again
+
+
+def _untouched(*layers: nn.Module | None) -> bool:
+    """Whether the layers may be passed over: they are frozen, and nothing wraps or hooks them."""
+    return all(
+        type(layer) in (WinogradConv2d, nn.Conv2d, nn.GroupNorm)
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and not any(p.requires_grad for p in layer.parameters())
+        for layer in filter(None, layers)
+    )
+
+
+def _pull_back(norm: nn.GroupNorm, x: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient at x from that at silu(norm(x)), which it overwrites. x may be the first groups alone."""
+    width = x.shape[1]
+    sizes = len(x), width, x.shape[2:].numel(), norm.num_groups * width // norm.num_channels
+    weight, wanted = norm.weight[:width], (True, False, False)
+    normed, *moments = torch.native_group_norm(x, weight, norm.bias[:width], *sizes, norm.eps)
+    torch.ops.aten.silu_backward(gradient, normed, grad_input=gradient)
+    return torch.ops.aten.native_group_norm_backward(gradient, x, *moments, weight, *sizes, wanted)[0]
+
+
+class _Block(torch.autograd.Function):
+    """shortcut(x) + conv2(silu(norm2(h))), for h = conv1(silu(norm1(x))) + shift. It saves only x and h.
+
+    Only the first `live` channels of x get a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shift: Tensor, block: Any, live: int) -> Tensor:
+        shortcut, bias, group = block.conv_shortcut, block.conv2.bias, x.shape[1] // block.norm1.num_groups
+        if shortcut is not None and shortcut.bias is not None:
+            bias = bias + shortcut.bias
+        first, second = Convolution(block.conv1.weight), Convolution(block.conv2.weight)
+        output, hidden = x.new_empty(len(x), *x.shape[2:], len(bias)).movedim(3, 1), []
+        for part, offset, out in zip(*(v.split(chunk(x)) for v in (x, shift, output)), strict=True):
+            h = first(F.silu(block.norm1(part), inplace=True)).add_(offset[..., None, None])
+            torch.add(second(F.silu(block.norm2(h), inplace=True)), bias[:, None, None], out=out)
+            out.add_(part) if shortcut is None else rows(out).addmm_(rows(part), shortcut.weight.flatten(1).T)
+            hidden += [h] * any(ctx.needs_input_grad)
+        ctx.block, ctx.live = block, live + -live % group
+        ctx.save_for_backward(x, *hidden)
+        return output.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None, None]:
+        block, live, (x, *hidden), shifts = ctx.block, ctx.live, ctx.saved_tensors, []
+        first, second = Convolution(block.conv1.weight[:, :live], True), Convolution(block.conv2.weight, True)
+        result, shortcut = torch.empty_like(x), block.conv_shortcut
+        result[:, live:] = 0
+        chunks = (v.split(chunk(x)) for v in (x[:, :live], gradient, result[:, :live]))
+        for h, part, outer, out in zip(hidden, *chunks, strict=True):
+            outer = outer.contiguous(memory_format=LAYOUT)
+            inner = _pull_back(block.norm2, h, second(outer))
+            shifts.append(inner.sum((2, 3)))
+            if not ctx.needs_input_grad[0]:
+                continue
+            inner = _pull_back(block.norm1, part.contiguous(memory_format=LAYOUT), first(inner))
+            if shortcut is None:
+                torch.add(inner, outer[:, :live], out=out)
+            else:
+                rows(inner).addmm_(rows(outer), shortcut.weight.flatten(1)[:, :live])
+                out.copy_(inner)
+        return result if ctx.needs_input_grad[0] else None, torch.cat(shifts), None, None
+
+
+class FusedResnetBlock2D(ResnetBlock2D):
+    """Its time projection alone may be adapted."""
+
+    def forward(self, x: Tensor, temb: Tensor, *args: Any, live: int = 0, **kwargs: Any) -> Tensor:
+        layers = self.norm1, self.conv1, self.norm2, self.conv2, self.conv_shortcut
+        if self.training or not (suits(x) and _untouched(*layers)):
+            return super().forward(x, temb, *args, **kwargs)
+        shift = (self.time_emb_proj(F.silu(temb)) + self.conv1.bias).expand(len(x), -1)
+        return _Block.apply(x.contiguous(memory_format=LAYOUT), shift, self, live or x.shape[1])
+
+
+class FusedUpBlock2D(UpBlock2D):
+    """The last level of the way up. Skips from a level where nothing trains need no gradient."""
+
+    def forward(
+        self, h: Tensor, skips: tuple[Tensor, ...], temb: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if not suits(h) or any(block._forward_pre_hooks for block in self.resnets):  # a ControlNet's
+            return super().forward(h, skips, temb, *args, **kwargs)
+        for block, skip in zip(self.resnets, reversed(skips), strict=True):
+            h = block(torch.cat([h, skip], 1), temb, live=0 if skip.requires_grad else h.shape[1])
+        return h
+
+
+class FusedUpsample2D(Upsample2D):
+    def forward(self, x: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        if output_size is None and suits(x) and _untouched(self.conv):
+            return self.conv.by(DOUBLED, x)
+        return super().forward(x, output_size, *args, **kwargs)
+
+
+class FusedAttention(Attention):
+    """One head over a small map, which stays channels-last."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.training or not suits(x) or x.shape[2:].numel() > MOST_TOKENS:
+            return super().forward(x, *args, **kwargs)
+        tokens = self.group_norm(x).flatten(2).mT
+        scores = torch.baddbmm(
+            x.new_zeros(()), self.to_q(tokens), self.to_k(tokens).mT, beta=0, alpha=self.scale
+        )
+        return x + self.to_out[0](scores.softmax(2) @ self.to_v(tokens)).mT.view_as(x)
+
+
+def _faster(block: Any) -> type | None:
+    """The class that stands in for the block's, if the block has the usual options."""
+    if type(block) is ResnetBlock2D:
+        usual = (block.time_embedding_norm, block.output_scale_factor, block.skip_time_act) == (
+            "default",
+            1,
+            False,
+        )
+        usual &= type(block.nonlinearity) is nn.SiLU and block.time_emb_proj is not None
+        usual &= type(block.conv1) is type(block.conv2) is WinogradConv2d and not (block.up or block.down)
+        return FusedResnetBlock2D if usual else None
+    if type(block) is UpBlock2D and block.upsamplers is None:
+        return FusedUpBlock2D if all(type(part) is FusedResnetBlock2D for part in block.resnets) else None
+    if type(block) is Upsample2D and block.interpolate and block.norm is None:
+        return FusedUpsample2D if type(getattr(block, "conv", None)) is WinogradConv2d else None
+    if type(block) is Attention and block.group_norm is not None and block.residual_connection:
+        return FusedAttention if (block.heads, block.rescale_output_factor) == (1, 1) else None
+    return None
+
+
+def fuse(network: nn.Module) -> nn.Module:
+    """Give the blocks of an accelerated network their faster forms, the innermost first."""
+    for block in reversed(list(network.modules())):
+        block.__class__ = _faster(block) or type(block)
+    return network
