@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from scoresteer.diffusion.sampling import fitting_batch
-from scoresteer.evaluation.data import choose, to_pixels
+from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.progress import carry_on
 from scoresteer.evaluation.reference import reference
@@ -25,6 +25,7 @@ from scoresteer.launch.config import BUNDLED
 from scoresteer.launch.data import open_data
 from scoresteer.launch.loading import open_model
 from scoresteer.launch.steering import sweep_of
+from scoresteer.pixels import to_pixels
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.steering import Steering

@@ -18,6 +18,7 @@ from scoresteer.datamodules.labels import read_classes
 from scoresteer.datamodules.shards import ShardDataModule
 from scoresteer.datamodules.sources.arrays import read_idx
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
+from scoresteer.pixels import from_pixels
 
 ASSETS = Path(str(files("scoresteer") / "assets"))
 CLASSES = read_classes(ASSETS / "classes.txt")
@@ -61,7 +62,7 @@ def text(out, settings):
         prompts = [f"--prompt={template.format(name.lower())}" for name in CLASSES]
         folder = out / f"samples-{number}"
         scoresteer("sample", out / "run", "--out", folder, "--n", 500, "--scale", scale, *prompts)
-        x = torch.stack([read_image(path) for path in sorted(folder.glob("images/*.png"))]) / 127.5 - 1
+        x = from_pixels(torch.stack([read_image(path) for path in sorted(folder.glob("images/*.png"))]))
         print(f"{template!r} at scale {scale}:", agreement(x, torch.arange(500) % len(CLASSES)))
 
 

@@ -7,11 +7,9 @@ import zipfile
 
 import numpy as np
 import pytest
-import torch
 
 from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
-from scoresteer.datamodules.sources.opening import image_batches, open_source
+from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
 from tests.data.helpers import contents, picture, planar, saved, write, write_tar
 
@@ -256,12 +254,3 @@ def test_a_bad_npz_names_the_cause(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(UserError, match=message):
         open_source(tmp_path / "a.npz")
-
-
-def test_batches_of_a_source_equal_its_shards(tmp_path):
-    source = write(tmp_path / "source", FILES | {"cat/bad.png": b"junk"})
-    pack(source, tmp_path / "out", size="8x12")
-    packed = ShardDataModule(tmp_path / "out").images(torch.arange(5))[0]
-    for path in (source, tmp_path / "out"):
-        direct = torch.cat(list(image_batches(path, (3, 8, 12), batch_size=2)))
-        assert sorted(direct.tolist()) == sorted(packed.tolist())

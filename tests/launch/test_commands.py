@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
-from scoresteer.evaluation.data import to_pixels
 from scoresteer.launch.config import Config, build_config, read_keys
+from scoresteer.pixels import to_pixels
 from scoresteer.settings.model import Signature
 from tests.support import cli, spawn, train, train_arguments
 

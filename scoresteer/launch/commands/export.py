@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from scoresteer.errors import UserError
-from scoresteer.launch.commands.options import Step
+from scoresteer.launch.commands.options import Ema, Step
 
 
 def export(
     run: Annotated[Path, typer.Argument(help="A run, or one checkpoint file.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
     step: Step = None,
+    ema: Ema = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA to its base's weights.")] = False,
 ) -> None:
     """Write a run's averaged weights as safetensors, with a model card."""
@@ -20,4 +21,4 @@ def export(
         raise UserError(f"{out} already holds files. Choose a new or empty --out.")
     from scoresteer.launch.exporting import write_export
 
-    print(f"Exported step {write_export(run, step, out, merge):,} to {out}.")
+    print(f"Exported step {write_export(run, step, out, merge, ema):,} to {out}.")
