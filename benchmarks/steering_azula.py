@@ -1,6 +1,6 @@
 """SMC beside azula's twisted sampler, on the same exact mixtures and the same processor time.
 
-    python -m benchmarks.steering_azula
+    python benchmarks/steering_azula.py
 
 Each side gets as many particles as fit the budget, and its best step count for each problem, chosen on other
 seeds. azula also gets its best schedule and twist. The error is the root mean square, over seeds, of the
@@ -16,10 +16,9 @@ import torch
 from azula.denoise import Denoiser, DiracPosterior
 from azula.guidance.tds import TDSSampler
 from azula.noise import RectifiedSchedule, VPSchedule
+from steering_problems import HalfSpace, Tilt, problems
 
 import scoresteer as ss
-from benchmarks.steering_problems import problems
-from scoresteer.steering.exact import HalfSpace, Tilt
 
 BUDGET = 0.25  # seconds
 STEPS = (12, 24, 48)

@@ -1,13 +1,13 @@
 """Each method at its defaults against closed-form tilts: the worst error over three tilts and several seeds.
 
-python -m benchmarks.steering_exact
+python benchmarks/steering_exact.py
 """
 
 from functools import partial
 
-from benchmarks.steering_problems import problems
+from steering_problems import Tilt, problems
+
 from scoresteer import steering
-from scoresteer.steering.exact import Tilt
 
 SEEDS = 3
 METHODS = {
