@@ -14,6 +14,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from scoresteer import ranks
 from scoresteer.callbacks.step import EachStep
+from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
+from scoresteer.lightning_modules.dsm import ConditionalDSM
 from scoresteer.lightning_modules.objective import logging_period, record
 from scoresteer.records.run import Run
 from scoresteer.terminal import console
@@ -57,11 +59,14 @@ class Monitor(EachStep):
         self.idle_since = self.written = self.printed = time.monotonic()
         self.origin: tuple[float, float] | None = None  # time and progress, after the slow first step
         self.window, self.waited, self.speed = (self.idle_since, self.step), 0.0, 0.0
+        self.chip, self.flops = chip(module.device) if isinstance(module, ConditionalDSM) else None, 0.0
         if not self.bar.disable:
             self.bar.start()
 
-    def on_train_batch_start(self, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, *args: Any) -> None:
         self.waited += time.monotonic() - self.idle_since
+        if self.chip and not self.flops:
+            self.flops = flops_per_sample(module, batch)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_end(*args, **kwargs)
@@ -76,7 +81,8 @@ class Monitor(EachStep):
         speed = (self.step - self.window[1]) * module.samples_per_step / seconds
         if self.due(logging_period(trainer)) or done:
             wait = ranks.most(self.waited / seconds)  # the slowest loader sets the pace
-            record(trainer, {"speed/images_per_second": speed, "speed/data_wait": wait}, self.step)
+            used = utilisation(self.chip, self.flops * speed / trainer.world_size) if self.chip else {}
+            record(trainer, {"speed/images_per_second": speed, "speed/data_wait": wait} | used, self.step)
             self.window, self.waited, self.speed = (now, self.step), 0.0, speed
         self.origin = self.origin or (now, module.progress)
         gained = module.progress - self.origin[1]

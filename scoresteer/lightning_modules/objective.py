@@ -73,7 +73,7 @@ class Objective(LightningModule):
         return model
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        x, condition, _ = _unpack(batch)
+        x, condition, _ = unpack(batch)
         accumulate, world = self.trainer.accumulate_grad_batches, self.trainer.world_size
         part = batch_idx % accumulate * world + self.global_rank
         self.samples_per_step = len(x) * world * accumulate
@@ -134,7 +134,7 @@ class Objective(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         """The loss of the averaged weights. A sample gets the same time and noise in every validation."""
-        x, condition, index = _unpack(batch)
+        x, condition, index = unpack(batch)
         if index is None:
             index = (
                 self.validated + torch.arange(len(x), device=x.device)
@@ -157,7 +157,7 @@ class Objective(LightningModule):
         self.average.load(checkpoint)
 
 
-def _unpack(batch: Any) -> tuple[Tensor, Condition, Tensor | None]:
+def unpack(batch: Any) -> tuple[Tensor, Condition, Tensor | None]:
     """x, the condition, and the samples' indices if the loader gives them."""
     parts: list[Any] = [*batch, None, None] if isinstance(batch, list | tuple) else [batch, None, None]
     if not (isinstance(parts[0], Tensor) and parts[0].is_floating_point()):

@@ -1,5 +1,8 @@
 """What this machine is fast at."""
 
+import ctypes
+import platform
+
 import torch
 from torch import nn
 
@@ -13,6 +16,17 @@ def fast_dtype(device: torch.device) -> torch.dtype | None:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed activations. It would hand them back, and fault each page in at the next step.
+
+    This lasts for the process, so only the commands call it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(mmap_threshold, 2**25)
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:

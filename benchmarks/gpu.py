@@ -1,0 +1,240 @@
+"""Check the GPU path against the CPU's results, then time it beside diffusers' DiT and U-Net.
+
+    python benchmarks/gpu.py
+
+It needs one GPU and diffusers, and no download. `--device cpu` rehearses every line of it at toy sizes. The
+exit status is 1 if a check fails.
+"""
+
+import copy
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+import typer
+from common import report
+
+import scoresteer as ss
+from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
+from scoresteer.diffusion import Randomness
+from scoresteer.diffusion.solvers import SOLVERS
+from scoresteer.evaluation.features import full_precision
+from scoresteer.launch.config import Config, build_config, read_keys
+from scoresteer.launch.tasks import build_model
+from scoresteer.lightning_modules.muon import orthogonalise
+from scoresteer.lightning_modules.parallel import arrange
+from scoresteer.networks.hardware import resolve_precision
+from scoresteer.settings.model import Signature
+from scoresteer.settings.training import Execution
+
+CLASSES, WARMUP, WINDOWS = 1000, 8, 5
+SMALL = {
+    "transformer": {"width": 64, "depth": 2, "heads": 2, "patch": 4},
+    "unet": {"widths": [32], "blocks": 1, "attention": []},
+}
+
+
+def model_of(architecture, shape):
+    signature = Signature(shape=shape, classes=[str(k) for k in range(CLASSES)], conditions=["label"])
+    return build_model(Config(model=architecture), signature)
+
+
+def batch_of(size, shape):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(size, *shape, generator=generator), torch.randint(
+        CLASSES, (size,), generator=generator
+    )
+
+
+@contextmanager
+def no_waiting(device):
+    """Anything that makes the host wait for the GPU raises."""
+    mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda _: None
+    mode("error")
+    try:
+        yield
+    finally:
+        mode("default")
+
+
+def gradient(model, device, fast=False):
+    """Of one batch's loss, flat: in fp32, or `fast`, in bf16 and compiled."""
+    model, (x, labels) = copy.deepcopy(model).to(device), (v.to(device) for v in batch_of(4, model.shape))
+    arrange(model, Execution(compile=fast), device, None)
+    module, randomness = ss.ConditionalDSM(model), Randomness.of(0, torch.arange(4, device=device))
+    for guard in (nullcontext(), no_waiting(device)):  # the first pass compiles
+        model.zero_grad()
+        with guard, full_precision(device), torch.enable_grad():
+            with torch.autocast(device.type, torch.bfloat16, enabled=fast):
+                loss = module.losses(model, x, labels, randomness)[0]["loss"].mean()
+            loss.backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+
+def samples(model, device):
+    guided = ss.steering.CFG(copy.deepcopy(model).to(device), 2.0)
+    with full_precision(device):
+        return torch.cat([ss.sample(guided, 2, 3, steps=4, sampler=name) for name in SOLVERS])
+
+
+def comparisons():
+    """(name, the function of a device, the CPU's reference if it is another, the relative error allowed)."""
+    yield "noise", lambda device: Randomness.of(0, torch.arange(64, device=device)).normal([99]), None, 1e-5
+    yield "Muon", lambda device: orthogonalise(batch_of(3, (64, 256))[0].to(device)), None, 0.05
+    for backbone in SMALL:
+        model = model_of({"backbone": backbone, **SMALL}, (3, 8, 8))
+        for parameter in model.parameters():  # wake the layers that start at zero
+            parameter.data += 0.03 * torch.randn_like(parameter)
+
+        def exact(device, model=model):
+            return gradient(model, device)
+
+        yield f"{backbone}: fp32 gradient", exact, None, 1e-3
+        yield f"{backbone}: compiled bf16 gradient", lambda d, m=model: gradient(m, d, True), exact, 0.05
+        yield f"{backbone}: guided samples", lambda device, m=model: samples(m, device), None, 1e-3
+
+
+def commands(device):
+    """The demo's loss curve through the real command, with a resume and a grid, on the device and the CPU."""
+    curves = []
+    for name, stops in ((device.type, (10, 20)), ("cpu", (20,))):
+        with tempfile.TemporaryDirectory() as out:
+            for steps in stops:
+                job = [f"trainer.accelerator={name}", f"trainer.max_steps={steps}", "optimizer.lr=1e-3"]
+                job += ["trainer.log_every_n_steps=5", "optimizer.warmup=0", "optimizer.decay=0"]
+                job += [
+                    "evaluation.n=50",
+                    "evaluation.scales=1,2",
+                    "evaluation.steps=4",
+                    "data.batch_size=16",
+                ]
+                command = [sys.executable, "-m", "scoresteer", "demo", "--out", out, *job]
+                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+            curves.append(torch.tensor([row["train/loss"] for row in rows if "train/loss" in row]))
+    return curves
+
+
+def agrees(name, compute, limit):
+    try:
+        found, wanted = compute()
+        error = ((found.cpu() - wanted).norm() / wanted.norm()).item()
+    except Exception:  # so that one fault does not hide the others
+        traceback.print_exc()
+        error = torch.nan
+    print(f"{'ok  ' if error <= limit else 'FAIL'} {name}: relative error {error:.1e}, limit {limit:g}")
+    return error <= limit
+
+
+class Clock(pl.Callback):
+    """Images per second in each window of steps, after the warm-up."""
+
+    def __init__(self, device, batch, window):
+        self.device, self.images, self.window, self.step, self.marks = device, batch * window, window, 0, []
+        self.steps = WARMUP + WINDOWS * window
+
+    def on_train_batch_end(self, *_):
+        self.step += 1
+        if self.step >= WARMUP and (self.step - WARMUP) % self.window == 0:
+            torch.get_device_module(self.device).synchronize()
+            self.marks.append(time.perf_counter())
+
+    def rates(self):
+        return self.images / torch.tensor(self.marks, dtype=torch.float64).diff()
+
+
+def ours(model, batch, clock):
+    """The default training step under Lightning: Muon, averages, logging, and on a GPU bf16 and compilation."""
+    module, device = ss.ConditionalDSM(model), clock.device
+    precision = resolve_precision("auto", device)
+    trainer = pl.Trainer(
+        accelerator=device.type,
+        devices=1,
+        precision=precision,
+        max_steps=clock.steps,
+        callbacks=[clock],
+        benchmark=True,
+        limit_val_batches=0,
+        **dict.fromkeys(
+            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+        ),
+    )
+    trainer.fit(module, (batch for _ in range(clock.steps)))
+    return clock.rates(), flops_per_sample(module.to(device), batch)
+
+
+def theirs(network, batch, clock):
+    """diffusers' network in a bare loop: eager bf16, fused AdamW and clipping, with no average or log."""
+    device, (x, labels) = clock.device, batch
+    network = network.to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
+    for _ in range(clock.steps):
+        t, noise = torch.rand(len(x), device=device), torch.randn_like(x)
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            output = network(x.lerp(noise, t[:, None, None, None]), 1000 * t, class_labels=labels).sample
+        F.mse_loss(output.float(), noise - x).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.on_train_batch_end()
+    return clock.rates()
+
+
+def races(real):
+    """(name, sample shape, our architecture, the peer's network of the same widths and depth)."""
+    import diffusers
+
+    heads, depth = (12, 12) if real else (1, 1)
+    size = {"width": 64 * heads, "depth": depth, "heads": heads, "patch": 2}
+    dit = diffusers.DiTTransformer2DModel(heads, 64, 4, num_layers=depth, sample_size=32)
+    yield "DiT-B/2", (4, 32, 32), {"transformer": size}, dit
+
+    size = build_config(read_keys("cifar10", ["data.path=-"])).model.unet.model_dump() | {"dropout": 0}
+    size |= {} if real else {"widths": (32, 32), "blocks": 1}
+    kinds = ["Attn" * (level in size["attention"]) for level in range(len(size["widths"]))]
+    unet = diffusers.UNet2DModel(
+        32,
+        down_block_types=[f"{kind}DownBlock2D" for kind in kinds],
+        up_block_types=[f"{kind}UpBlock2D" for kind in reversed(kinds)],
+        block_out_channels=size["widths"],
+        layers_per_block=size["blocks"],
+        attention_head_dim=min(64, *size["widths"]),
+        resnet_time_scale_shift="scale_shift",
+        num_class_embeds=CLASSES + 1,
+    )
+    yield "CIFAR-10 U-Net", (3, 32, 32), {"backbone": "unet", "unet": size}, unet
+
+
+def main(device: str = "cuda", check: bool = True, speed: bool = True):
+    target, cpu, passed = torch.device(device), torch.device("cpu"), []
+    if (real := target.type == "cuda") and not torch.cuda.is_available():
+        sys.exit("This machine has no GPU. `--device cpu` rehearses the script.")
+    print(name := chip(target) or "CPU (a rehearsal: its speeds mean nothing)", "torch", torch.__version__)
+    if check:
+        for title, run, reference, limit in comparisons():
+            passed.append(agrees(title, lambda a=run, b=reference or run: (a(target), b(cpu)), limit))
+        passed.append(agrees("train, resume and evaluate", lambda: commands(target), 0.02))
+    size, window = (256, 10) if real else (2, 1)
+    for title, shape, architecture, peer in races(real) if speed else ():
+        model, batch = model_of(architecture, shape), [v.to(target) for v in batch_of(size, shape)]
+        millions = [round(sum(p.numel() for p in side.parameters()) / 1e6) for side in (model, peer)]
+        rates, flops = ours(model, batch, Clock(target, size, window))
+        ratios = rates / theirs(peer, batch, Clock(target, size, window))
+        used = {
+            key: round(value, 3) for key, value in utilisation(name, flops * rates.median().item()).items()
+        }
+        details = {"images/s": round(rates.median().item()), "million weights, ours and theirs": millions}
+        report(f"{title} against diffusers, on {name}", ratios.tolist(), **details, **used)
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    typer.run(main)

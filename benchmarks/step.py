@@ -1,0 +1,75 @@
+"""A step of `scoresteer train`, beside a bare PyTorch loop with the same network, optimiser and precision.
+
+    python benchmarks/step.py
+
+Ours is the whole job: shards, counter-derived noise, averages, logs, W&B and Lightning. The bare loop takes
+its batches from memory, draws from torch's generator, and keeps no average and no log. The two take turns
+step by step in one process, so any other load falls on both.
+"""
+
+import copy
+import statistics
+import tempfile
+import time
+from unittest import mock
+
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from common import report, shards
+
+from scoresteer.launch import cluster, training
+from scoresteer.launch.config import build_config, read_keys
+from scoresteer.lightning_modules.muon import Muon
+from scoresteer.records.run import Run
+
+WINDOW = 25  # steps: one logging period, so that each window pays for one
+JOBS = {
+    "the demo's transformer": ("demo", "fashion", []),
+    "a U-Net": ("cifar10", "cifar", ["model.unet={widths: [32, 64], blocks: 1}", "data.batch_size=16"]),
+}
+
+
+class Turns(pl.Callback):
+    """After each of our steps, takes one of the bare loop's, and times both."""
+
+    def on_train_start(self, trainer, module):
+        self.network = copy.deepcopy(module.model.network)
+        self.optimizer, self.times = Muon(self.network, module.optimizer_settings), []
+        self.weights, self.start = list(self.network.parameters()), time.perf_counter()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        middle, x, labels = time.perf_counter(), batch[0], batch[1]["label"]
+        t, noise = torch.randn(len(x), device=x.device).sigmoid(), torch.randn_like(x)
+        with trainer.precision_plugin.forward_context():
+            output = self.network(x.lerp(noise, t[:, None, None, None]), t, labels)
+        F.mse_loss(output.float(), noise - x).backward()
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.times.append((middle - self.start, (end := time.perf_counter()) - middle))
+        self.start = end
+
+
+def measure(name, preset, data, overrides, windows=4):
+    job = [f"data.path={shards(data)}", f"trainer.max_steps={WINDOW * windows + 4}", "evaluation.every=0"]
+    job += [f"trainer.log_every_n_steps={WINDOW}", "trainer.accelerator=cpu", "optimizer.lr=1e-3"]
+    config, turns, make = build_config(read_keys(preset, job + overrides)), Turns(), training.make_trainer
+
+    def with_turns(settings, layout, step, callbacks, loggers):
+        return make(settings, layout, step, [*callbacks, turns], loggers)
+
+    with (
+        mock.patch.object(training, "make_trainer", with_turns),
+        tempfile.TemporaryDirectory() as out,
+        cluster.joined(config.trainer) as layout,
+    ):
+        training.train(config, Run(out), layout)
+    ours, bare = torch.tensor(turns.times[3:-1]).view(windows, WINDOW, 2).sum(1).T  # the last step saves
+    step = f"{1000 * statistics.median(bare.tolist()) / WINDOW:.0f} ms"
+    report(f"A step of {name}, over the bare loop's", (100 * (ours / bare - 1)).tolist(), "%", bare=step)
+
+
+if __name__ == "__main__":
+    for name, job in JOBS.items():
+        measure(name, *job)

@@ -1,0 +1,46 @@
+"""Model FLOPs utilisation (Chowdhery et al., 2022): the model's arithmetic per second, over the chip's peak."""
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from scoresteer.diffusion.conditions import take
+from scoresteer.diffusion.randomness import Randomness
+from scoresteer.lightning_modules.dsm import ConditionalDSM
+from scoresteer.lightning_modules.objective import unpack
+
+# Dense bfloat16 TFLOP/s, from NVIDIA's data sheets. The first name that matches counts. Lightning's own table
+# gives the H200 its figure for sparse matrices, and takes an L40S for an L4.
+PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250}
+PEAKS |= {"A100": 312, "L40S": 362, "RTX A6000": 155, "RTX 4090": 165}
+
+
+def chip(device: torch.device) -> str | None:
+    """The accelerator's name. A CPU has none, and its utilisation is not logged."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+def flops_per_sample(module: ConditionalDSM, batch: Any) -> float:
+    """Of the products in one forward and backward pass. Every rank must call it.
+
+    They are counted on two samples, in a copy that is neither compiled, sharded nor checkpointed: training is
+    left undisturbed, and recomputation does not count as useful work.
+    """
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model, (x, condition, _) = module.averaged(), unpack(batch)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in module.average.weights)
+    rows = torch.arange(min(2, len(x)), device=x.device)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        values, _ = module.losses(model, x[rows], take(condition, rows), Randomness.of(0, rows))
+        values["loss"].sum().backward()
+    return counter.get_total_flops() / len(rows)
+
+
+def utilisation(name: str, flops_per_second: float) -> dict[str, float]:
+    """One device's TFLOP/s, and its share of the peak if the chip is a known one."""
+    peak = next((peak for known, peak in PEAKS.items() if known in name), None)
+    tflops = flops_per_second / 1e12
+    return {"speed/tflops": tflops} | ({"speed/mfu": tflops / peak} if peak else {})
