@@ -95,3 +95,12 @@ def wandb_records(folder):
     command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(folder)]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     return [json.loads(line) for line in lines]
+
+
+def tiny_vae():
+    """A seeded autoencoder that halves each side."""
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    return AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=4)

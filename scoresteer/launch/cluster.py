@@ -86,6 +86,8 @@ def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["to
     import torch
     import torch.distributed as dist
 
+    from scoresteer.networks.hardware import keep_freed_memory
+
     if gpus < per_node and (gpus or settings.accelerator in ("cuda", "gpu")):
         raise UserError(
             f"{per_node} rank(s) per node need as many GPUs, but this process sees {gpus}. Lower "
@@ -94,6 +96,8 @@ def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["to
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
     if world > 1:
         dist.init_process_group("nccl" if gpus else "gloo")
     yield device

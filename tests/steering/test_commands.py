@@ -10,7 +10,7 @@ import torch
 import scoresteer as ss
 from scoresteer.datamodules.images import read_image
 from scoresteer.records.run import Run
-from tests.support import CLASSES, TINY, assert_identical, cli, curve, train
+from tests.support import CLASSES, TINY, assert_identical, cli, curve, tiny_vae, train
 
 REWARDS = """
 def blue(x): return 8 * (x[:, 2] - x[:, :2].mean(1)).mean((1, 2))
@@ -253,11 +253,7 @@ def test_a_classifier_from_another_schedule_or_class_set(parts, tiny_shards, tmp
 
 def test_guides_of_a_latent_model(parts, tiny_shards, tmp_path):
     """The classifier reads noisy latents; the predictor and rewards read the decoder's pixels."""
-    from diffusers import AutoencoderKL
-
-    torch.manual_seed(0)
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=4).save_pretrained(tmp_path / "vae")
+    tiny_vae().save_pretrained(tmp_path / "vae")
     quick = ("trainer.max_steps=2", "evaluation.every=0")
     base = train(
         tiny_shards,

@@ -1,0 +1,168 @@
+"""A network of the user's own, on arrays of numbers, from a config."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import scoresteer as ss
+from scoresteer.records.run import Run
+from tests.support import assert_identical, cli, curve, train
+
+NETWORK = """
+from pathlib import Path
+from torch import nn
+import scoresteer as ss
+
+Path("ran").touch()
+
+class Net(nn.Module):
+    def __init__(self, shape, label, vector, width):
+        super().__init__()
+        self.embed, self.stem = ss.networks.Embedding(width, label, vector), nn.Linear(shape[-1], width)
+        self.body = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, shape[-1]))
+
+    def forward(self, x, u, condition):
+        embedding = self.embed(u, condition)
+        return self.body(self.stem(x) + embedding.view(len(x), *[1] * (x.ndim - 2), -1))
+
+def other(): return 3
+"""
+KEYS = [
+    "data={path: points.npz, batch_size: 64}",
+    "model={network: 'net.py:Net'}",
+    "model.arguments.width=32",
+    "optimizer={lr: 2e-2, warmup: 0, decay: 0}",
+    "trainer={max_steps: 4, precision: 32-true, accelerator: cpu, val_check_interval: 4}",
+    "wandb.mode=disabled",
+]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    """Far from unit scale: (1000 + 50 v, a constant), for a condition v."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "mine"))
+    Path("net.py").write_text(f"# {tmp_path}{NETWORK}")
+    v = np.random.default_rng(0).uniform(-1, 1, 512)
+    samples = np.stack([1000 + 50 * v, np.full(512, 7.0)], 1)
+    np.savez("points.npz", samples=samples, vectors=v, samples_val=samples[:9], vectors_val=v[:9])
+
+
+def fit(out, *overrides):
+    cli("train", "demo", "--out", out, *KEYS, *overrides)
+    return Run(out)
+
+
+def draw(model, out, *options):
+    cli("sample", model, "--out", out, "--n", 8, "--vector", 0.5, *options)
+    return np.load(f"{out}/samples.npz")["samples"]
+
+
+def test_it_learns_in_the_datas_units_and_is_steered_in_them():
+    run = fit("run", "trainer.max_steps=200", "trainer.val_check_interval=100", "optimizer.decay=0.9")
+    samples = draw("run", "out")
+    assert samples[:, 0].mean() == pytest.approx(1025, abs=4) and (samples[:, 1] == 7).all()
+    assert list(curve(run, "val/loss")) == [100, 200]
+    Path("reward.py").write_text("def near(x): return -(x[:, 0] - 980).abs()")
+    best = draw("run", "best", "--method", "best-of-n", "--reward", "reward.py:near", "--vector", "nan")
+    assert np.median(best[1::2, 0]) == pytest.approx(980, abs=10)  # those with the null condition
+
+
+def test_a_run_keeps_its_code_when_the_file_changes():
+    whole, part = fit("whole"), fit("part", "trainer.max_steps=2")
+    Path("net.py").write_text("raise SystemExit")
+    with pytest.raises(ss.UserError, match="has changed since this run began"):
+        fit("part")
+    cli("train", part.config, "--out", "part", "trainer.max_steps=4")
+    assert_identical(part, whole)
+    assert (draw("part", "a") == draw("whole", "b")).all()
+
+
+def test_someone_elses_model_runs_no_code_until_it_is_trusted(tmp_path, monkeypatch):
+    run = fit("run")
+    expected = draw("run", "expected")
+    cli("export", "run", "--out", "export")
+    index = Path("export/scoresteer.json")
+    assert str(tmp_path) not in index.read_text()
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "theirs"))
+    monkeypatch.delitem(sys.modules, f"scoresteer_network_{run.describe()['config']['model']['digest']}")
+    Path("ran").unlink()
+    for model in ("run", "export", run.checkpoint(4)):
+        with pytest.raises(ss.UserError, match=r"scoresteer trust FOLDER/network\.py:Net"):
+            ss.load(model)
+    assert not Path("ran").exists()
+    cli("trust", "export/network.py:Net")
+    assert (draw("export", "from-export") == expected).all() and (draw("run", "from-run") == expected).all()
+    assert Path("run/network.py").read_text() == Path("net.py").read_text()
+
+    index.write_text(index.read_text().replace("network.py:Net", "network.py:other"))
+    with pytest.raises(ss.UserError, match="not trusted"):
+        ss.load("export")
+
+
+def test_own_network_on_images_takes_the_grid_and_a_lora(tiny_shards):
+    run = train(tiny_shards, "run", "model.network=net.py:Net", "model.arguments={width: 8}")
+    assert len(run.latest_result().cells) == 2
+    cli("train", "lora", "--out", "lora", "base=run", *KEYS[3:], "evaluation.every=0")
+    assert json.loads(cli("sample", "lora", "--out", "out", "--n", 2, "--json"))["n"] == 2
+
+
+def test_fields_with_labels_take_a_built_in_backbone():
+    fields = np.random.default_rng(0).normal([[[5]], [[-300]]], [[[0.1]], [[20]]], (32, 2, 4, 4))
+    np.savez("fields.npz", X=fields, labels=["calm", "storm"] * 16)
+    data = ss.ArrayDataModule("fields.npz", batch_size=32)
+    x, condition = data.on_after_batch_transfer(next(iter(data.train_dataloader())))
+    torch.testing.assert_close(torch.std_mean(x, (0, 2, 3), correction=0), (torch.ones(2), torch.zeros(2)))
+    assert data.info.classes == ["calm", "storm"] and condition["label"].bincount().tolist() == [16, 16]
+    model = ss.load(train("fields.npz", "run", "trainer.max_steps=1").path)
+    torch.testing.assert_close(model.decode(x).sum(0), torch.tensor(fields.sum(0)).float())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.network=absent.py:Net", "absent.py does not exist"),
+        ("model.network=net.py", "Write file.py:Class"),
+        ("model.network=net.py:Nett", "Did you mean 'Net'"),
+        ("model.arguments.depth=3", "do not fit.*depth"),
+        ("model.network=null", "Set model.network"),
+        ("data.flip=true", "data.flip is for shards"),
+        ("data.conditions=[label]", "has no labels"),
+    ],
+)
+def test_mistakes_in_the_config(override, message):
+    with pytest.raises(ss.UserError, match=message):
+        fit("run", override)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"points": np.ones((4, 2))}, "has no sample array"),
+        ({"x": np.ones((4, 2)), "y": np.ones(4)}, "array 'y' of no known use"),
+        ({"x": np.ones((4, 2)), "vectors": np.ones(3)}, "unequal counts"),
+        ({"x": np.array([[0], [np.nan]])}, "Sample 1 of .* holds NaN"),
+        ({"x": np.ones((4, 8, 8), np.uint8)}, "scoresteer pack"),
+        ({"x": np.ones((4, 2)), "x_val": np.ones((4, 3))}, "held-out arrays"),
+        ({"x": np.array([{}, {}])}, "pickled"),
+    ],
+)
+def test_mistakes_in_the_arrays(arrays, message):
+    np.savez("bad.npz", **arrays)
+    with pytest.raises(ss.UserError, match=message):
+        ss.ArrayDataModule("bad.npz")
+
+
+def test_what_needs_images_is_refused():
+    fit("run")
+    for command in (["evaluate", "run"], ["nightly", "run", "--now"]):
+        with pytest.raises(ss.UserError, match="scores images"):
+            cli(*command)
+    with pytest.raises(ss.UserError, match="trains on shards of images"):
+        cli("train", "classifier", "--out", "guide", "base=run")
