@@ -88,12 +88,13 @@ def _start(run: Run, settings: Wandb, job: str) -> Any:
 
 
 def grid_figures(result: Result) -> dict[str, float]:
-    """The result as curves over training. Only Inception's figures go under FID, IS and KID."""
+    """The result as curves over training. Only Inception's figures go under FID and IS."""
     protocol, best = result.protocol, result.best
     figures = {f"eval/best_{protocol.names[0]}": best.distance, "eval/best_scale": best.scale}
+    titles = dict(zip(("distance", "score"), protocol.names, strict=True))
     for cell in (cell for cell in result.cells if not cell.dropped_at):
         for name, (value, _) in cell.figures.items():
-            figures[f"eval/{name if name == 'agreement' else protocol.title(name)}/scale_{cell.name}"] = value
+            figures[f"eval/{titles.get(name, name)}/scale_{cell.name}"] = value
     return {key.replace(",", "").replace(" ", "_"): value for key, value in figures.items()}
 
 

@@ -24,7 +24,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         cause = "it holds pickled objects" if "pickle" in str(error) else error
         raise UserError(f"Cannot read {path} ({cause}). Save plain arrays with numpy.savez.") from None
 
@@ -64,6 +64,8 @@ class Rows:
             self.shape, fortran, dtype = header(self.file)
         self.start, self.size = self.file.tell(), math.prod(self.shape[1:])
         self.plain = dtype == np.uint8 and not fortran and len(self.shape) > 0  # else it must be read whole
+        if self.plain and self.start + math.prod(self.shape) > self.member.file_size:
+            raise UserError(f"The images of {self.path} are cut short. Copy or save the file again.")
 
     def __getitem__(self, indices: Sequence[int]) -> np.ndarray:
         rows = np.empty((len(indices), *self.shape[1:]), np.uint8)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.pixels import to_pixels  # noqa: F401
 
 
 class RealData(Protocol):

@@ -22,10 +22,11 @@ def embed(content: bytes, kind: str) -> str:
 
 
 def axes(x: str, y: str) -> Axes:
-    plot = Figure(figsize=(4.8, 3.3)).add_axes((0.15, 0.15, 0.82, 0.82))  # a layout engine would draw twice
+    plot = Figure(figsize=(4.8, 3.3)).add_axes((0.17, 0.15, 0.8, 0.82))  # a layout engine would draw twice
     plot.set(xlabel=x, ylabel=y)
     plot.spines[["top", "right"]].set_visible(False)
     plot.grid(alpha=0.25)
+    plot.locator_params("x", nbins=5)
     return plot
 
 
@@ -81,7 +82,7 @@ def _curves(plot: Axes, places: dict[Point, tuple[float, float, float]], best: P
     variants = sorted(dict.fromkeys(point.variant for point in places), key=lambda name: name != best.variant)
     for k, variant in enumerate(variants):
         line = [place for point, place in places.items() if point.variant == variant]
-        colour, label = (COLOURS[k], variant or "plain") if k < len(COLOURS) else ("#d1d5db", None)
+        colour, label = (COLOURS[k], variant or "the default") if k < len(COLOURS) else ("#d1d5db", None)
         style = {"color": colour, "label": label, "zorder": 2 - k / len(variants)}
         plot.errorbar(*zip(*line, strict=True), fmt="o-", markersize=4, capsize=2, **style)
     for point, (x, y, _) in places.items():

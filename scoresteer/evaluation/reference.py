@@ -92,7 +92,8 @@ class Reference:
 
 def reference(data: RealData, features: Features, count: int, poll: Poll) -> Reference | None:
     """The statistics of `count` real images, on rank 0. Every rank must call it, and shares the work."""
-    name = f"{data.info.fingerprint}-{count}-{features.digest}-{RECIPE}.safetensors"
+    fingerprint = ranks.first(lambda: data.info.fingerprint)  # it may take a pass over the files
+    name = f"{fingerprint}-{count}-{features.digest}-{RECIPE}.safetensors"
     if not ranks.first((path := cache_dir("references") / name).exists):
         _compute(data, features, count, poll, path)
     return Reference(**safetensors.torch.load_file(path, str(features.device))) if ranks.rank() == 0 else None

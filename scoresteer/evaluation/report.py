@@ -17,10 +17,10 @@ MOST_SHEETS = 12  # of the best cells: each is megabytes when the images are lar
 def write_report(run: Run) -> None:
     """Show the loss, and the newest result of each protocol, the newest of all first."""
     results = [result for result in run.results() if result.cells]
-    newest = {result.protocol.key: result for result in results}.values()
+    newest = {result.protocol.key: result for result in results}.items()
     sections = [
-        _section(result, [other for other in results if other.protocol == result.protocol], run.evaluations)
-        for result in sorted(newest, key=lambda result: (result.step, result.updated), reverse=True)
+        _section(result, [other for other in results if other.protocol.key == key], run.evaluations)
+        for key, result in sorted(newest, key=lambda item: (item[1].step, item[1].updated), reverse=True)
     ]
     pages = jinja2.Environment(loader=jinja2.PackageLoader("scoresteer.evaluation", "."), autoescape=True)
     page = pages.get_template("report.html.jinja").render(

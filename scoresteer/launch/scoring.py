@@ -95,7 +95,8 @@ def _open(path: Path, size: Size | None, shards: Data | None = None) -> Any:
     from scoresteer.launch.data import open_data  # it imports Lightning, which files and arrays do without
 
     settings = shards or Data(path=str(path))
-    plain = {"conditions": [], "autoencoder": None, "validation": None, "size": size or settings.size}
+    plain: dict[str, Any] = {"conditions": [], "autoencoder": None, "validation": None}
+    plain |= {"size": size or settings.size, "channels": 3 if settings.autoencoder else settings.channels}
     return open_data(settings.model_copy(update=plain))
 
 

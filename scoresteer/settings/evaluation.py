@@ -16,6 +16,12 @@ def _split(value: Any) -> Any:
     )
 
 
+def _pair(value: Any) -> Any:
+    if isinstance(levels := _split(value), list | tuple) and len(levels) != 2:
+        raise ValueError(f"an interval is `all`, or two noise levels such as [0.3, 5]; got {value!r}.")
+    return levels
+
+
 def _rising(interval: tuple[float, float]) -> tuple[float, float]:
     if interval[0] >= interval[1]:
         raise ValueError(f"give the lower noise level first, then a higher one; got {list(interval)}.")
@@ -24,7 +30,7 @@ def _rising(interval: tuple[float, float]) -> tuple[float, float]:
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Interval = Annotated[
-    tuple[NonNegativeFloat, NonNegativeFloat], BeforeValidator(_split), AfterValidator(_rising)
+    tuple[NonNegativeFloat, NonNegativeFloat], BeforeValidator(_pair), AfterValidator(_rising)
 ]
 Levels = Annotated[Interval | None, BeforeValidator(lambda value: None if value == "all" else value)]
 Steps = Annotated[int, Field(ge=1, le=10_000)]
@@ -43,7 +49,7 @@ class Sampling(Section):
     sampler: Literal["multistep", "euler", "ddim", "heun", "sde"] = "multistep"
     """The solver. `euler` and `ddim` are the same; `heun` calls the network twice per step."""
     interval: Levels = None
-    """The lowest and highest noise level, sigma / alpha, at which guidance applies. By default, all."""
+    """The lowest and highest noise level, sigma / alpha, at which guidance applies; or `all`."""
     seed: Seed = 0
     """Sample i depends on the seed and on i alone."""
     batch_size: PositiveInt | None = None
@@ -76,7 +82,7 @@ class Evaluation(Judging, Sampling):
     intervals: Annotated[tuple[Levels, ...], Field(max_length=100)] = ()
     """Several guidance intervals to try, in place of `interval`, such as `[all, [0.3, 5]]`."""
     ema_lengths: Lengths = ()
-    """The weight averages to try, out of `ema.length` and `ema.others`, or `all`. By default, the first."""
+    """The lengths of the kept weight averages to try, or `all`. By default, `ema.length`."""
     search: bool = False
     """Find the best cell by successive halving, so that only the winner gets all `n` samples."""
     every: NonNegativeInt = 10_000

@@ -104,6 +104,7 @@ def test_load_and_export_pick_a_length(tiny_run, tmp_path):
     [
         (["--ema", "0.1"], "Choose from: 0.02, 0.05, 0.15"),
         (["--ema", "long"], "ema_lengths"),
+        (["--interval", "5"], "two noise levels"),
         (["--steps", "0,4"], "step_counts"),
         (["--interval", "all", "--interval", "5,1"], "lower noise level first"),
         (
