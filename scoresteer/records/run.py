@@ -13,7 +13,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.records.result import Result
 
-FORMAT_VERSION = 1  # of run folders, checkpoints and exports
+FORMAT_VERSION = 2  # of run folders, checkpoints and exports
 LOCK_PATIENCE = 5.0  # seconds; the loader processes of a killed job hold its lock until they notice
 
 
