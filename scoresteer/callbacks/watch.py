@@ -21,6 +21,7 @@ from scoresteer.diffusion.conditions import Condition, apply, fields
 from scoresteer.diffusion.denoiser import Denoiser, class_indices
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.sampling import fitting_batch, sample
+from scoresteer.errors import UserError
 from scoresteer.evaluation.features import Features, load_features
 from scoresteer.evaluation.metrics import frechet_distance, square_root
 from scoresteer.evaluation.progress import in_step
@@ -62,6 +63,10 @@ class RewardWatch(EachStep):
         self.features: Features | None = None
 
     def load(self, data: Any, device: torch.device) -> None:
+        if data is None or (isinstance(data, Prompts) and self.settings.features == "classifier"):
+            raise UserError(
+                "RewardWatch needs a ShardDataModule, or Prompts and features other than classifier."
+            )
         self.data = data
         if self.features is None:
             self.features = load_features(self.settings.features, self.settings.weights, data, device)
@@ -106,6 +111,7 @@ class RewardWatch(EachStep):
 
     def check(self, trainer: Trainer, module: Finetuning, step: int) -> None:
         model, (layout, rows), mine = module.averaged(), preview_layout(self.asked.labels), []
+        classes = model.classes if isinstance(self.data, Prompts) else self.data.info.classes
         module.reward[0].to(model.device)
         chunk = self.settings.batch_size or fitting_batch(model)
         with nullcontext(model) if step else module.base(model) as sampled:
@@ -115,7 +121,7 @@ class RewardWatch(EachStep):
 
         def finish() -> None:
             drawn = _Drawn(*map(torch.cat, zip(*parts, strict=True)))
-            found = self.judge(drawn, step, [model.classes[label] for label in rows])
+            found = self.judge(drawn, step, [classes[label] for label in rows])
             previews = drawn.previews[torch.searchsorted(drawn.previewed, layout)]
             save_sheet(found.file(self.out, "png"), previews, layout >= 0)
             write_json(found.file(self.out, "json"), found.model_dump())

@@ -1,6 +1,7 @@
 """Conditions without images, for objectives that draw their own samples."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
-from scoresteer.datamodules.order import samples_at
+from scoresteer.datamodules.order import LANES, samples_at
 from scoresteer.diffusion.conditions import Condition, apply
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError
@@ -36,7 +37,8 @@ def read_prompts(path: Path) -> list[str]:
 class Prompts(LightningDataModule):
     """Prompts or class names, for the Trainer's model to read; with none, the samples are unconditional.
 
-    They come in a new order each epoch, as a function of `seed` and the step. `batch_size` is over all ranks.
+    They come equally often, in an order that is a function of `seed` and the step. `batch_size` is over
+    all ranks.
     """
 
     info: Any  # what a run records of its data
@@ -57,13 +59,17 @@ class Prompts(LightningDataModule):
     def train_dataloader(self) -> "_Endless":
         return _Endless(self)
 
+    def val_dataloader(self) -> list[Any]:
+        return []
+
     def batches(self) -> Iterator[tuple[Tensor, Condition]]:
         trainer: Any = self.trainer
         ranks, parts = trainer.world_size, trainer.accumulate_grad_batches
         size = self.settings.micro_batch(ranks, parts)
+        count = math.ceil(LANES / (words := len(self.words) or 1)) * words  # short epochs are slow to order
         for number in itertools.count(trainer.global_step * parts):
             positions = number * ranks * size + np.arange(ranks * size)
-            numbers = torch.from_numpy(samples_at(positions, max(1, len(self.words)), self.seed))
+            numbers = torch.from_numpy(samples_at(positions, count, self.seed))
             # Every rank reads all ranks' words, so that texts are padded alike.
             condition = self.read(trainer.lightning_module.model, numbers)
             yield torch.zeros(size), apply(lambda value: value.chunk(ranks)[trainer.global_rank], condition)

@@ -66,7 +66,7 @@ class Finetuning(Objective):
         self.scale = given.scale_for(any(isinstance(part, StableDiffusion) for part in model.modules()))
         if self.scale != 1 and not model.conditions:
             raise UserError(f"finetuning.scale={self.scale:g} needs a conditional model. Leave it out.")
-        self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 64)
+        self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 80)
         # In lists, so that they are neither trained nor saved.
         self.reward = [_aimed(as_reward(reward), model, given.label)]
         self.copies = [] if isinstance(model, Adapted) else [copy.deepcopy(model).requires_grad_(False)]
@@ -112,8 +112,11 @@ class Finetuning(Objective):
 
     def everyone(self, values: Tensor) -> Tensor:
         """The rows of all ranks, in the order of the global batch. They never leave the device."""
-        gathered: Any = self.all_gather(values.detach().contiguous())
-        return gathered.reshape(-1, *values.shape[1:])
+        if self.trainer.world_size == 1:
+            return values.detach()
+        gathered = values.new_empty(self.trainer.world_size, *values.shape)
+        torch.distributed.all_gather(list(gathered), values.detach().contiguous())
+        return gathered.flatten(0, 1)
 
     def roll_out(self, condition: Condition, randomness: Randomness, attached: int = 0) -> Paths:
         if not self.calibrated:
@@ -156,7 +159,7 @@ class Finetuning(Objective):
         if self.finetuning.temperature is not None:
             return torch.full_like(self.deviation, self.finetuning.temperature)
         excess = (self.everyone(kl).mean() / self.kl_budget).clamp(min=1)
-        return self.finetuning.relative * self.deviation * excess**2
+        return self.finetuning.relative * self.deviation * excess**4
 
     def regularised(self, rewards: Tensor, gain: Tensor, visit: Visit, unit: Tensor | None = None) -> Losses:
         """The loss (lambda KL - r) / deviation. `gain` (B,) stands in for r in the gradient."""

@@ -21,19 +21,20 @@ class Finetuning(Section):
     relative: PositiveFloat = 0.05
     """lambda, in standard deviations of the base's rewards under one condition."""
     kl_budget: PositiveFloat | None = None
-    """Past this KL, in nats per sample, lambda rises as its square. By default 1 for each 64 numbers
-    of a sample, and at least 10."""
+    """Past this KL, in nats per sample, lambda rises as its fourth power. By default 1 for each 80
+    numbers of a sample, and at least 10."""
     steps: Annotated[int, Field(ge=2, le=1000)] = 10
     """Steps of the stochastic sampler that draws the training samples."""
-    visits: PositiveInt = 3
+    visits: PositiveInt = 2
     """How many of each sample's steps, chosen at random, an update evaluates again."""
     scale: NonNegativeFloat | None = None
-    """The CFG scale to train under. By default 5 for Stable Diffusion, and otherwise 1."""
+    """The CFG scale to train under. By default the best in the base's own evaluation; without one, 5 for
+    Stable Diffusion and otherwise 1."""
     label: str | None = None
     """One class of the reward for every sample, in place of each sample's own label."""
     full: bool = False
     """Train every weight, in place of a LoRA."""
-    watch_every: NonNegativeInt = 100
+    watch_every: NonNegativeInt = 50
     """Steps between the checks for reward hacking, besides those at the start and the end."""
 
     def scale_for(self, stable_diffusion: bool) -> float:
@@ -41,7 +42,7 @@ class Finetuning(Section):
 
 
 class DDPO(Section):
-    group: Annotated[int, Field(ge=2)] = 8
+    group: Annotated[int, Field(ge=2)] = 4
     """Consecutive samples that share a condition."""
     updates: Annotated[int, Field(ge=1, le=100)] = 3
     """Updates of the weights from each batch of samples. Together they count as one step."""

@@ -10,6 +10,7 @@ from PIL import Image
 
 import scoresteer as ss
 from scoresteer.steering import load_reward
+from scoresteer.steering.rewards.pixels import read_image
 
 
 def picture(seed, side=32):
@@ -79,3 +80,25 @@ def test_bad_names(tmp_path, name, message):
     picture(0).save(tmp_path / "whole.png")
     with pytest.raises(ss.UserError, match=message):
         load_reward(name.format(tmp_path))
+
+
+def test_a_grey_image_is_measured_as_a_grey_file():
+    picture(0).convert("L").save(file := io.BytesIO(), "JPEG", quality=95)
+    x = torch.tensor(np.array(picture(0).convert("L")))[None, None] / 127.5 - 1
+    assert load_reward("jpeg")(x).item() == pytest.approx(-file.tell() / 1000, rel=0.01)
+
+
+def test_sixteen_bits_and_orientation_are_read(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(np.array([[0, 32896, 65535]], np.uint16)).save(tmp_path / "a.png", exif=exif)
+    assert (255 * read_image(f"{tmp_path}/a.png")[0]).round().tolist() == [[0], [128], [255]]
+
+
+def test_a_device_is_not_waited_for_until_the_values_are_verified(monkeypatch):
+    reward = ss.steering.Reward(lambda x: x[:, 0].log())
+    assert reward.measure(torch.ones(2, 1, device="meta")).is_meta  # reading one of its values would raise
+    monkeypatch.setattr("scoresteer.steering.reward.on_host", lambda value: False)
+    reward = ss.steering.Reward(reward.function)
+    assert reward.measure(torch.tensor([[1.0], [-1.0]])).tolist() == [0, -torch.inf]
+    with pytest.raises(ss.UserError, match="returned NaN"):
+        reward(torch.ones(2, 1))

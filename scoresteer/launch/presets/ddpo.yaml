@@ -1,16 +1,18 @@
+# Fine-tune the model that `base` names toward any `reward`, by policy gradients.
 task: ddpo
 data:
   batch_size: 32
-optimizer: {name: adamw, lr: 1e-3, decay: 0.5}
+optimizer: {name: adamw, lr: 1.5e-3, decay: 0.5}
 ema:
   length: 0.1
 trainer:
-  max_steps: 100
+  max_steps: 70
   log_every_n_steps: 5
 evaluation:
   features: classifier
-  scales: [1]
+  scales: [1]  # stands for finetuning.scale
   n: 400
   steps: 10
+  sampler: sde
 checkpoint:
-  every: 25
+  every: 20

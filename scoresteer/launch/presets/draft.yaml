@@ -1,16 +1,18 @@
+# Fine-tune the model that `base` names toward a differentiable `reward`, by backpropagation.
 task: draft
 data:
-  batch_size: 32
-optimizer: {name: adamw, lr: 1e-3, decay: 0.5}
+  batch_size: 8
+optimizer: {name: adamw, lr: 2e-3, decay: 0.5}
 ema:
   length: 0.1
 trainer:
-  max_steps: 100
+  max_steps: 50
   log_every_n_steps: 5
 evaluation:
   features: classifier
-  scales: [1]
+  scales: [1]  # stands for finetuning.scale
   n: 400
   steps: 10
+  sampler: sde
 checkpoint:
-  every: 25
+  every: 20

@@ -34,13 +34,38 @@ class _Described(Signature):
 
 
 def prepare(config: Config, run: Run) -> Config:
+    """The config with its base pinned, and with the scale at which that base is trained and evaluated."""
     assert config.data is not None
-    if not without_images(config.data.path):
-        return adaptation.prepare(config, run)
-    config, evaluation = ranks.first(lambda: pin(config, run)[0]), config.evaluation
-    if evaluation.features == "classifier":  # it would have no images to learn from
-        evaluation = evaluation.model_copy(update={"features": "dinov2", "weights": "facebook/dinov2-small"})
-    return config.model_copy(update={"evaluation": evaluation})
+    changes: dict[str, Any] = {}
+    if without_images(config.data.path):
+        config = ranks.first(lambda: pin(config, run)[0])
+        if config.evaluation.features == "classifier":  # it would have no images to learn from
+            changes = {"features": "dinov2", "weights": "facebook/dinov2-small"}
+    else:
+        config = adaptation.prepare(config, run)
+    scale = ranks.first(lambda: _scale(config, run))
+    changes |= {"scales": (scale,)} if config.evaluation.scales == (1.0,) else {}
+    finetuning = config.finetuning.model_copy(update={"scale": scale})
+    evaluation = config.evaluation.model_copy(update=changes)
+    return config.model_copy(update={"finetuning": finetuning, "evaluation": evaluation})
+
+
+def _scale(config: Config, run: Run) -> float:
+    """The scale that was asked for, or the run's own if it resumes, or the one that suits the base."""
+    assert config.data is not None
+    asked = config.finetuning.scale
+    if asked is None and run.identity.exists() and run.checkpoints():
+        asked = run.describe()["config"].get("finetuning", {}).get("scale")
+    opened = open_base(config)[0]
+    own = opened.sweep(config.evaluation)
+    if own.only is not None or config.data.conditions == []:
+        if asked not in (None, 1):
+            raise UserError(
+                f"finetuning.scale={asked:g} needs a condition, and a base that takes a null one."
+            )
+        return 1.0
+    usual = config.finetuning.scale_for(isinstance(opened.model, StableDiffusion))
+    return opened.winner(own, {}).get("scale", usual) if asked is None else asked
 
 
 def prompts(config: Config) -> Any:
@@ -84,5 +109,4 @@ def watch(config: Config, run: Run, on_check: Callable[[], None]) -> "RewardWatc
 
 
 def sweep(config: Config, model: Adapted, settings: Sampling) -> Sweep:
-    scale = config.finetuning.scale_for(isinstance(model.base, StableDiffusion))
-    return replace(adaptation.sweep(config, model, settings), usual=scale)
+    return replace(adaptation.sweep(config, model, settings), usual=config.finetuning.scale_for(False))
