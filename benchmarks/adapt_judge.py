@@ -5,16 +5,18 @@ measured on the run's held-out images. Each scale's samples are saved in RUN/jud
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
 import scoresteer as ss
-from scoresteer.evaluation.data import choose, to_pixels
+from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.files import cache_dir
 from scoresteer.networks.vision import Vision
+from scoresteer.pixels import from_pixels, to_pixels
 from scoresteer.records.run import Run
 
 EXAMPLES, DECAY = 1000, 1e-2
@@ -28,7 +30,7 @@ class Judge:
             images, labels = data.images(choose(data.info.count, EXAMPLES))
             held_out = map(data.on_after_batch_transfer, data.val_dataloader())
             tests = zip(*((self.embed(x), y["label"]) for x, y, _ in held_out), strict=True)
-            torch.save((self.embed(images / 127.5 - 1), labels, *map(torch.cat, tests)), path)
+            torch.save((self.embed(from_pixels(images)), labels, *map(torch.cat, tests)), path)
         features, labels, tests, answers = torch.load(path)
         self.mean, self.std = features.mean(0), features.std(0)
         self.weights = torch.zeros(features.shape[1], len(data.info.classes), requires_grad=True)
@@ -53,14 +55,20 @@ class Judge:
         return self.logits(self.embed(x)).argmax(1)
 
 
+def relative_error(share, count):
+    """The standard error of a share, over that share."""
+    return math.sqrt((1 - share) / max(1, share * count))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--scales", type=float, nargs="+", default=[6])
-    parser.add_argument("--each", type=int, default=6, help="samples per class")
-    parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--interval", type=float, nargs=2)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scales", type=float, nargs="+", default=[8])
+    parser.add_argument("--each", type=int, default=20, help="samples per class")
+    parser.add_argument("--sampler", default="sde")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--interval", type=float, nargs=2, default=[0.8, 5])
+    parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     data = ss.ShardDataModule(**Run(arguments.run).describe()["config"]["data"])
     judge, model = Judge(data), ss.load(arguments.run, device="cpu")
@@ -68,12 +76,16 @@ if __name__ == "__main__":
     print(f"The judge agrees with {judge.accuracy:.1%} of {data.info.validation_count} held-out images.")
     for scale in arguments.scales:
         guided = ss.steering.CFG(model, scale, arguments.interval)
-        images = to_pixels(
-            model.decode(ss.sample(guided, len(labels), labels, arguments.steps, arguments.seed))
-        )
-        right = (judge(images / 127.5 - 1) == labels).view(-1, arguments.each)
+        samples = ss.sample(guided, len(labels), labels, arguments.steps, arguments.seed, arguments.sampler)
+        images = to_pixels(model.decode(samples))
+        right = (judge(from_pixels(images)) == labels).view(-1, arguments.each)
         sheet = images.unflatten(0, right.shape)
         save_sheet(arguments.run / "judged" / f"scale-{scale:g}.png", sheet, torch.ones_like(right))
         share = right.float().mean().item()
-        print(f"scale {scale:g}: {share:.1%} of {len(labels)}, {share / judge.accuracy:.0%} of the real rate")
+        ratio, error = share / judge.accuracy, relative_error(share, len(labels))
+        both = math.hypot(error, relative_error(judge.accuracy, data.info.validation_count))
+        print(
+            f"scale {scale:g}: {share:.1%} ± {share * error:.1%} of {len(labels)}, "
+            f"{ratio:.0%} ± {ratio * both:.0%} of the real rate"
+        )
         print("  by class:", dict(zip(data.info.classes, right.sum(1).tolist(), strict=True)), flush=True)

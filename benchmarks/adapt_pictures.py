@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 import scoresteer as ss
-from scoresteer.evaluation.data import to_pixels
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.sheets import save_sheet
+from scoresteer.pixels import from_pixels, to_pixels
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", type=Path)
@@ -23,7 +23,7 @@ parser.add_argument("--n", type=int, default=256)
 arguments = parser.parse_args()
 
 pixels, labels = ss.ShardDataModule(arguments.held_out).images(torch.arange(arguments.n))
-data, real = ss.ShardDataModule(arguments.shards), pixels / 127.5 - 1
+data, real = ss.ShardDataModule(arguments.shards), from_pixels(pixels)
 model, judge = ss.load(arguments.run, device="cpu"), load_features("classifier", None, data, real.device)
 condition, rows = model.derive(real, {}), [pixels]
 
@@ -38,7 +38,7 @@ for name, shift in {"own pictures": 0, "shuffled": 1}.items():
     rows.append(
         to_pixels(model.decode(ss.sample(ss.steering.CFG(model, arguments.scale), len(real), asked, 10)))
     )
-    [(figure, values)] = model.adherence(rows[-1] / 127.5 - 1, condition, real).items()
+    [(figure, values)] = model.adherence(from_pixels(rows[-1]), condition, real).items()
     print(f"{name}: {figure} {values.mean():.3f}, class {agreement(rows[-1]):.1%}")
 sheet = torch.stack(rows)[:, :24]
 save_sheet(arguments.run / "followed.png", sheet, torch.ones(sheet.shape[:2], dtype=torch.bool))

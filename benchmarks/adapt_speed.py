@@ -26,8 +26,10 @@ def ours(batch, steps, layers):
     import scoresteer as ss
     from scoresteer.launch.config import BUNDLED
     from scoresteer.launch.data import open_data
+    from scoresteer.networks.hardware import keep_freed_memory
     from scoresteer.settings.data import Data
 
+    keep_freed_memory()  # as `scoresteer train` does
     base, ends = ss.load(BASE), []
     lora = ss.adapters.LoRA(base)
     module = ss.Adaptation(ss.adapters.Adapted(base, lora), optimizer={"name": "adamw"})

@@ -85,6 +85,7 @@ class LoRA(Adapter):
         name = f"a{len(earlier)}"
         for path, layer in self._inject(network, name).items():
             layer.lora_A[name], layer.lora_B[name] = self.factors[path]
+            layer.gains = getattr(layer, "gains", {}) | {name: self._gain}  # for blocks that merge the update
         for module in network.modules():
             if hasattr(module, "lora_A"):
                 module.set_adapter([*sorted(earlier), name])  # type: ignore[operator]
@@ -94,8 +95,11 @@ class LoRA(Adapter):
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> Call:
         return Call(gain=gain, offsets=self.offsets(u, given) if self.offsets else ())
 
+    def _gain(self) -> Gain:
+        return self.call.get("gain", 0.0) - int(self.settings.merged)
+
     def _scale(self, module: nn.Module, args: tuple, low: Tensor) -> Tensor:
-        return scaled(low, self.call.get("gain", 0.0) - int(self.settings.merged))
+        return scaled(low, self._gain())
 
     def _offset(self, k: int, module: nn.Module, args: tuple, output: Tensor) -> Tensor | None:
         if not self.call:

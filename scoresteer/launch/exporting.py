@@ -103,10 +103,12 @@ def _write_merged(adapter: Any, config: Config, out: Path) -> str:
         return [name for name in names if name.startswith((".", *weights)) or Path(folder, name) == out]
 
     shutil.copytree(pipeline.folder, out, ignore=unwanted, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    base.network.register_to_config(_name_or_path=Path(str(config.base)).name)  # not its path
     base.network.to(memory_format=torch.contiguous_format).save_pretrained(
         out / place.relative_to(pipeline.folder)
     )
+    for file in [out / "model_index.json", *out.glob("config.json"), *out.glob("*/config.json")]:
+        if (settings := pipeline.config(file)).pop("_name_or_path", None):  # where its owner kept it
+            write_json(file, settings)
     index = pipeline.config(out / "model_index.json")
     if any(index.get("safety_checker", ())) and not (out / "safety_checker").exists():  # it is not downloaded
         absent = {"safety_checker": [None, None], "requires_safety_checker": False}

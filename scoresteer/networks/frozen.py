@@ -1,5 +1,6 @@
 """Pretrained encoders that never train."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,17 @@ def canonical(name: str | None) -> str | None:
     return str(path.resolve()) if name and (path := Path(name).expanduser()).is_dir() else name
 
 
+@contextmanager
+def _no_weight_bars() -> Iterator[None]:
+    """transformers would draw a bar on each rank for a load that takes a moment."""
+    swap = getattr(sys.modules.get("transformers.utils.logging"), "set_tqdm_hook", lambda hook: None)
+    before = swap(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        swap(before)
+
+
 class Frozen(nn.Module):
     """Stays in evaluation mode whatever holds it."""
 
@@ -30,7 +42,8 @@ class Frozen(nn.Module):
     def loading(self, kind: str) -> Iterator[None]:
         """Freeze what the block loads. The hub's clients fail in many ways; each becomes one message."""
         try:
-            with warnings.catch_warnings():  # diffusers passes the hub an argument that it has dropped.
+            with _no_weight_bars(), warnings.catch_warnings():
+                # diffusers passes the hub an argument that it has dropped.
                 warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")
                 yield
         except UserError:

@@ -21,23 +21,37 @@ LAYOUT = torch.channels_last
 MOST_TOKENS = 256  # up to here, attention weights are smaller to keep than costly to compute again
 
 
+def _hooked(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
+
+
 def _untouched(*layers: nn.Module | None) -> bool:
     """Whether the layers may be passed over: they are frozen, and nothing wraps or hooks them."""
     return all(
         type(layer) in (WinogradConv2d, nn.Conv2d, nn.GroupNorm)
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and not _hooked(layer)
         and not any(p.requires_grad for p in layer.parameters())
         for layer in filter(None, layers)
     )
 
 
-def _pull_back(norm: nn.GroupNorm, x: Tensor, gradient: Tensor) -> Tensor:
+def _activate(norm: nn.GroupNorm, x: Tensor, moments: list[Tensor]) -> Tensor:
+    """silu(norm(x)). Each group's mean and reciprocal deviation, as (2, B, groups), join the `moments`."""
+    sizes = *x.shape[:2], x.shape[2:].numel(), norm.num_groups
+    normed, *found = torch.native_group_norm(x, norm.weight, norm.bias, *sizes, norm.eps)
+    moments.append(torch.stack(found))
+    return F.silu(normed, inplace=True)
+
+
+def _pull_back(norm: nn.GroupNorm, x: Tensor, moments: Tensor, gradient: Tensor) -> Tensor:
     """The gradient at x from that at silu(norm(x)), which it overwrites. x may be the first groups alone."""
-    width = x.shape[1]
-    sizes = len(x), width, x.shape[2:].numel(), norm.num_groups * width // norm.num_channels
-    weight, wanted = norm.weight[:width], (True, False, False)
-    normed, *moments = torch.native_group_norm(x, weight, norm.bias[:width], *sizes, norm.eps)
+    width, group = x.shape[1], norm.num_channels // norm.num_groups
+    moments, weight = moments[..., : width // group].contiguous(), norm.weight[:width]
+    mean, scale = moments.repeat_interleave(group, 2)
+    shift = norm.bias[:width] - mean * (scale := scale * weight)
+    normed = torch.addcmul(shift[..., None, None], x, scale[..., None, None], out=torch.empty_like(x))
     torch.ops.aten.silu_backward(gradient, normed, grad_input=gradient)
+    sizes, wanted = (len(x), width, x.shape[2:].numel(), width // group), (True, False, False)
     return torch.ops.aten.native_group_norm_backward(gradient, x, *moments, weight, *sizes, wanted)[0]
 
 
@@ -54,9 +68,10 @@ class _Block(torch.autograd.Function):
             bias = bias + shortcut.bias
         first, second = Convolution(block.conv1.weight), Convolution(block.conv2.weight)
         output, hidden = x.new_empty(len(x), *x.shape[2:], len(bias)).movedim(3, 1), []
+        ctx.before, ctx.after = [], []
         for part, offset, out in zip(*(v.split(chunk(x)) for v in (x, shift, output)), strict=True):
-            h = first(F.silu(block.norm1(part), inplace=True)).add_(offset[..., None, None])
-            torch.add(second(F.silu(block.norm2(h), inplace=True)), bias[:, None, None], out=out)
+            h = first(_activate(block.norm1, part, ctx.before)).add_(offset[..., None, None])
+            torch.add(second(_activate(block.norm2, h, ctx.after)), bias[:, None, None], out=out)
             out.add_(part) if shortcut is None else rows(out).addmm_(rows(part), shortcut.weight.flatten(1).T)
             hidden += [h] * any(ctx.needs_input_grad)
         ctx.block, ctx.live = block, live + -live % group
@@ -71,13 +86,13 @@ class _Block(torch.autograd.Function):
         result, shortcut = torch.empty_like(x), block.conv_shortcut
         result[:, live:] = 0
         chunks = (v.split(chunk(x)) for v in (x[:, :live], gradient, result[:, :live]))
-        for h, part, outer, out in zip(hidden, *chunks, strict=True):
+        for h, before, after, part, outer, out in zip(hidden, ctx.before, ctx.after, *chunks, strict=True):
             outer = outer.contiguous(memory_format=LAYOUT)
-            inner = _pull_back(block.norm2, h, second(outer))
+            inner = _pull_back(block.norm2, h, after, second(outer))
             shifts.append(inner.sum((2, 3)))
             if not ctx.needs_input_grad[0]:
                 continue
-            inner = _pull_back(block.norm1, part.contiguous(memory_format=LAYOUT), first(inner))
+            inner = _pull_back(block.norm1, part.contiguous(memory_format=LAYOUT), before, first(inner))
             if shortcut is None:
                 torch.add(inner, outer[:, :live], out=out)
             else:
@@ -118,16 +133,49 @@ class FusedUpsample2D(Upsample2D):
 
 
 class FusedAttention(Attention):
-    """One head over a small map, which stays channels-last."""
+    """One head over a small map. softmax(X Q^T K X^T) X (O V)^T takes two projections in place of four.
+
+    A LoRA layer is added to its weight first. Its `gains` give each update's strength, for each sample.
+    """
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.training or not suits(x) or x.shape[2:].numel() > MOST_TOKENS:
+        layers, count = (self.to_q, self.to_k, self.to_v, self.to_out[0]), x.shape[2:].numel()
+        linear = all((type(m) is nn.Linear or hasattr(m, "gains")) and not _hooked(m) for m in layers)
+        if (
+            self.training
+            or self.to_k.bias.requires_grad
+            or not (linear and suits(x) and count <= MOST_TOKENS)
+        ):
             return super().forward(x, *args, **kwargs)
-        tokens = self.group_norm(x).flatten(2).mT
-        scores = torch.baddbmm(
-            x.new_zeros(()), self.to_q(tokens), self.to_k(tokens).mT, beta=0, alpha=self.scale
+        gains = {name: gain() for m in layers for name, gain in getattr(m, "gains", {}).items()}
+        table = torch.stack(
+            [torch.as_tensor(g, dtype=x.dtype).expand(len(x)) for g in (1, *gains.values())], 1
         )
-        return x + self.to_out[0](scores.softmax(2) @ self.to_v(tokens)).mT.view_as(x)
+        table, kinds = table.unique(dim=0, return_inverse=True)  # few samples differ, so few products do
+        if len(table) * x.shape[1] >= len(x) * count:
+            return super().forward(x, *args, **kwargs)
+        q, k, v, o = (_weights(m, dict(zip(gains, table.T[1:], strict=True))) for m in layers)
+
+        def project(tokens: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+            if len(matrix) == 1:
+                return F.linear(tokens, matrix[0], bias[0])
+            return torch.baddbmm(bias.expand(len(matrix), -1)[kinds, None], tokens, matrix[kinds].mT)
+
+        tokens = self.group_norm(x).flatten(2).mT
+        queries = project(
+            tokens, self.scale * k.mT @ q, self.scale * self.to_q.bias @ k
+        )  # softmax drops K's bias
+        mixed = (queries @ tokens.mT).softmax(2) @ tokens
+        return x + project(mixed, o @ v, o @ self.to_v.bias + self.to_out[0].bias).mT.view_as(x)
+
+
+def _weights(layer: Any, gains: dict[str, Tensor]) -> Tensor:
+    """W + gain (alpha / rank) B A as (n, outputs, inputs), for gains (n,). With no LoRA, n is 1."""
+    weight = layer.weight[None]
+    for name in getattr(layer, "gains", ()):
+        gain = layer.scaling[name] * gains[name][:, None, None]
+        weight = weight + (gain * layer.lora_B[name].weight) @ layer.lora_A[name].weight
+    return weight
 
 
 def _faster(block: Any) -> type | None:
@@ -146,7 +194,8 @@ def _faster(block: Any) -> type | None:
     if type(block) is Upsample2D and block.interpolate and block.norm is None:
         return FusedUpsample2D if type(getattr(block, "conv", None)) is WinogradConv2d else None
     if type(block) is Attention and block.group_norm is not None and block.residual_connection:
-        return FusedAttention if (block.heads, block.rescale_output_factor) == (1, 1) else None
+        usual = (block.heads, block.rescale_output_factor, block.use_bias) == (1, 1, True)
+        return FusedAttention if usual else None
     return None
 
 

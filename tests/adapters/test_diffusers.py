@@ -1,6 +1,5 @@
 """Pretrained bases, and files that pass between us and stock diffusers and peft."""
 
-import json
 import shutil
 
 import diffusers
@@ -91,8 +90,6 @@ def test_merging_keeps_the_safety_checker_or_says_that_it_is_absent(
     stock(pipelines / "sd1", safety_checker=checker, feature_extractor=extractor).save_pretrained(
         base := tmp_path / "base"
     )
-    index = json.loads((base / "model_index.json").read_text())
-    (base / "model_index.json").write_text(json.dumps(index | {"_name_or_path": "someone/model"}))
     if not downloaded:  # as for a hub id
         shutil.rmtree(base / "safety_checker")
     model, folder = exported("lora", base, captioned, tmp_path, merge=True)

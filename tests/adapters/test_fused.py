@@ -17,6 +17,7 @@ from tests.adapters.helpers import disturb, inputs
 ADAPTERS = {
     "lora": LoRA,
     "lora on convolutions": lambda base: LoRA(base, targets="conv,down_blocks.*.conv2,conv_shortcut"),
+    "lora on some projections": lambda base: LoRA(base, targets="to_q,to_v", rank=2, alpha=5),
     "adapter": Residual,
     "controlnet": ControlNet,
 }
@@ -57,7 +58,7 @@ def test_outputs_and_gradients_are_stock(name, mode):
     for base, dtype in zip(pair(), (torch.float32, torch.float64), strict=True):
         torch.manual_seed(0)
         disturb((adapter := ADAPTERS[name](base)).weights())
-        model, (x, t) = Adapted(base, adapter).to(dtype), inputs(base)
+        model, (x, t) = Adapted(base, adapter).to(dtype), inputs(base, (0.3, 2.0, 12.0, 1.0))
         arrange(model, Execution(checkpoint_activations=mode == "checkpointed"), x.device, None)
         x = x.to(dtype).requires_grad_(mode == "x too")
         clean = model(x, t, {"control": x.detach().tanh()} if name == "controlnet" else None)

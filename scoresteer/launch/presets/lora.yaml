@@ -14,8 +14,10 @@ trainer:
   val_check_interval: 2000
 evaluation:
   features: classifier
-  scales: [1.5, 3, 6]
+  scales: [1.5, 4, 8]
   n: 100
-  steps: 10
+  steps: 12
+  sampler: sde
+  interval: [0.8, 5]  # above it, strong guidance only saturates colours
 checkpoint:
   every: 250
