@@ -152,7 +152,7 @@ class Clock(pl.Callback):
 
 
 def ours(model, batch, clock):
-    """The default training step under Lightning: Muon, averages, logging, and on a GPU bf16 and compilation."""
+    """The default step under Lightning: Muon, averages, logging, and on a GPU bf16 and compilation."""
     module, device = ss.ConditionalDSM(model), clock.device
     precision = resolve_precision("auto", device)
     trainer = pl.Trainer(

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.diffusion.schedules import EDM, Discrete
+from scoresteer.networks.hardware import fast_dtype, prepare_for_sampling
 
 
 class Peer(NetworkDenoiser):
@@ -67,15 +68,15 @@ def k_diffusion(name):
 
 
 class KDiffusionTransformer(Peer):
-    """Its image transformer, with the preconditioning, weighting and noise levels of its MNIST config."""
+    """Its image transformer, with its own preconditioning, loss weightings and cosine noise levels."""
 
     SIGMA_DATA = 0.6
 
-    def __init__(self, shape, classes, width, depth):
+    def __init__(self, shape, classes, width, depth, weighting="soft-min-snr"):
         inner = k_diffusion("models").ImageTransformerDenoiserModelV1(
             depth, width, 2 * width, shape[0], shape[0], (4, 4), len(classes) + 1
         )
-        network = k_diffusion("layers").Denoiser(inner, self.SIGMA_DATA, "soft-min-snr")
+        network = k_diffusion("layers").Denoiser(inner, self.SIGMA_DATA, weighting)
         super().__init__(network, shape, EDM(80.0), "clean", classes)
 
     def output(self, x, t, condition):
@@ -95,13 +96,16 @@ class KDiffusionTransformer(Peer):
 PEERS = {"diffusers": DiffusersUNet, "k-diffusion": KDiffusionTransformer}
 
 
+def for_sampling(model):
+    prepare_for_sampling(model, "auto", model.device)
+    return model
+
+
 def train(name, images, labels, classes, seconds, lr, batch, seed=0, clock=time.perf_counter, **size):
     """The averaged model after `seconds` of fused AdamW with warm-up, linear decay and clipping.
 
     The images are on the device already. bfloat16 is used wherever the hardware has it.
     """
-    from scoresteer.networks.hardware import fast_dtype
-
     torch.manual_seed(seed)
     model = PEERS[name](tuple(images.shape[1:]), classes, **size).to(device := images.device)
     average, weights = copy.deepcopy(model).eval().requires_grad_(False), list(model.parameters())

@@ -1,182 +1,167 @@
-"""Quality against training time on the full Fashion-MNIST, beside a tuned diffusers recipe.
+"""How much sooner the `demo` preset reaches the quality of the better of two tuned peers.
 
-    python benchmarks/time_to_quality.py train-images-idx3-ubyte.gz --out runs/time-to-quality
+    python benchmarks/time_to_quality.py            # fashion and cifar; or name one
+    python benchmarks/time_to_quality.py --search   # the peers' search over size and rate
 
-Both sides get the same images, cores, features, sample count and sampler steps, and each its best sampler and
-guidance scale. Our clock covers the whole `scoresteer train` command; the peer's only its training loop.
+Each peer trains for two budgets, and we train for shorter ones with three seeds. Every model then draws the
+same requests with the same sampler at each guidance scale, and each judge keeps its best scale. The ratio is
+the peer's budget over the time at which our curve crosses its distance. Finished work is kept and reused.
 """
 
-import copy
 import json
 import math
 import subprocess
 import sys
-import time
-from dataclasses import replace
-from importlib import resources
-from pathlib import Path
+from functools import cache
+from itertools import pairwise
+from typing import Annotated
 
-import diffusers
+import peers
 import torch
 import torch.nn.functional as F
 import typer
-from diffusers.training_utils import EMAModel
+from common import OUT, report, seconds, shards
+from torchvision.utils import save_image
 
 import scoresteer as ss
-from scoresteer.evaluation.grid import Grid
-from scoresteer.settings.evaluation import Evaluation
-from scoresteer.steering.sweep import cfg_sweep
+from scoresteer.evaluation.data import choose
+from scoresteer.evaluation.features import load_features
+from scoresteer.evaluation.metrics import frechet_distance, square_root
+from scoresteer.networks.hardware import keep_freed_memory
+from scoresteer.pixels import from_pixels, to_pixels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-NULL, STEPS, SCALES = 10, 20, [1, 1.5, 2.5, 4]
-BETAS = {"beta_schedule": "squaredcos_cap_v2"}
-PEER_SAMPLERS = {
-    "DDIM": lambda: diffusers.DDIMScheduler(**BETAS),
-    "DDPM": lambda: diffusers.DDPMScheduler(**BETAS),
-    "DPM-Solver++": lambda: diffusers.DPMSolverMultistepScheduler(**BETAS, thresholding=True),
+FOLDER, SEEDS, N, STEPS, SCALES = OUT / "time-to-quality", 3, 500, 10, (1.5, 2.5, 4)
+THEIR_BUDGETS, OUR_BUDGETS = (160, 80), {"fashion": (5, 10, 20), "cifar": (10, 20, 40)}
+RECIPES = {  # the first of each won its search
+    "diffusers": [
+        {"widths": (16, 32, 64), "batch": 16, "lr": 3e-3},
+        {"widths": (16, 32, 64), "batch": 16, "lr": 1.5e-3},
+        {"widths": (32, 64, 64), "batch": 8, "lr": 2e-3},
+    ],
+    "k-diffusion": [
+        {"width": 64, "depth": 4, "batch": 32, "lr": 1e-2},
+        {"width": 64, "depth": 4, "batch": 32, "lr": 4e-3},
+        {"width": 128, "depth": 3, "batch": 16, "lr": 4e-3},
+    ],
 }
-# The demo preset, sized for a minute.
-OURS = ["model.transformer={width: 64, depth: 4, heads: 2}", "data.batch_size=32", "optimizer.lr=1.5e-2"]
 
 
-def peer_network():
-    torch.manual_seed(0)
-    return diffusers.UNet2DModel(
-        sample_size=28,
-        in_channels=1,
-        out_channels=1,
-        block_out_channels=(32, 64, 64),
-        layers_per_block=1,
-        down_block_types=("DownBlock2D",) * 3,
-        up_block_types=("UpBlock2D",) * 3,
-        norm_num_groups=8,
-        num_class_embeds=NULL + 1,
-    ).to(DEVICE)
+@cache
+def dataset(name):
+    data = ss.ShardDataModule(shards(name))
+    return data, *(part.to(DEVICE) for part in data.images(torch.arange(data.info.count)))
 
 
-def train_peer(images, labels, seconds, batch):
-    """DDPM loss, fused AdamW at 2e-3 with cosine decay, and EMA; in its fastest precision and layout."""
-    scheduler = diffusers.DDPMScheduler(**BETAS)
+@cache
+def judges(name):
+    """Each judge's features, and the real images' moments. The second knows neither dataset."""
+    import timm
 
-    def backward(network, bf16):
-        rows = torch.randint(len(images), (batch,), device=DEVICE)
-        x, y = (
-            images[rows] / 127.5 - 1,
-            labels[rows].masked_fill(torch.rand(batch, device=DEVICE) < 0.1, NULL),
-        )
-        noise, t = torch.randn_like(x), torch.randint(1000, (batch,), device=DEVICE)
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
-            loss = F.mse_loss(network(scheduler.add_noise(x, noise, t), t, y).sample.float(), noise)
-        loss.backward()
-        return loss
+    data, images, _ = dataset(name)
+    classifier = load_features("classifier", None, data, DEVICE)
+    resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).to(DEVICE).eval()
 
-    def step_time(option):
-        network, times = peer_network().to(memory_format=option[1]), []
-        while len(times) < 3 and sum(times) < 3:
-            start = time.perf_counter()
-            backward(network, option[0]).item()
-            times.append(time.perf_counter() - start)
-        return min(times)
+    @torch.no_grad()
+    def imagenet(pixels):
+        parts = (F.interpolate(2 * from_pixels(part), 64, mode="bilinear") for part in pixels.split(50))
+        return torch.cat([resnet(part.expand(-1, 3, -1, -1)) for part in parts])
 
-    options = [(False, torch.contiguous_format), (False, torch.channels_last), (True, torch.channels_last)]
-    timed = {option: step_time(option) for option in options}
-    bf16, layout = min(timed, key=timed.get)
-    network = peer_network().to(memory_format=layout)
-    optimizer = torch.optim.AdamW(network.parameters(), 2e-3, (0.9, 0.99), weight_decay=0, fused=True)
-    ema, steps, start = EMAModel(network.parameters(), use_ema_warmup=True), 0, time.perf_counter()
-    while (progress := (time.perf_counter() - start) / seconds) < 1:
-        optimizer.param_groups[0]["lr"] = (
-            2e-3 * min(1, (steps + 1) / 20) * (1 + math.cos(math.pi * progress)) / 2
-        )
-        backward(network, bf16)
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ema.step(network.parameters())
-        steps += 1
-    ema.copy_to(network.parameters())
-    print(f"peer: {steps} steps; seconds per step by (bf16, layout): {timed}", flush=True)
-    return {"weights": network.state_dict(), "images": steps * batch, "seconds": seconds, "bf16": bf16}
-
-
-def peer_sweep(network, bf16, like, sampler):
-    def generate(scale, index, labels):
-        scheduler, generator = PEER_SAMPLERS[sampler](), torch.Generator().manual_seed(int(index[0]))
-        scheduler.set_timesteps(STEPS)
-        x, y = torch.randn(len(index), 1, 28, 28, generator=generator).to(DEVICE), labels.to(DEVICE)
-        for t in scheduler.timesteps:
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=bf16):
-                noise = network(x, t, y).sample.float()
-                if scale != 1:
-                    noise = network(x, t, torch.full_like(y, NULL)).sample.float().lerp(noise, scale)
-            x = scheduler.step(noise, t, x, generator=generator).prev_sample
-        return x
-
-    return replace(like, generate=generate, method={"name": f"peer {sampler}"})
-
-
-def best(grid, sweep_for, samplers, n, out):
-    """Choose the sampler and then the scale on n / 5 samples, and score that choice on n."""
-
-    def run(sampler, scales, count):
-        trial = copy.copy(grid)
-        trial.settings = grid.settings.model_copy(update={"scales": scales, "n": count})
-        return trial(sweep_for(sampler), out).best
-
-    sampler = min(samplers, key=lambda name: run(name, [1], n // 5).distance)
-    cell = run(sampler, [run(sampler, SCALES, n // 5).scale], n)
-    return {
-        "sampler": sampler,
-        **cell.model_dump(include={"scale", "distance", "distance_error", "agreement"}),
+    extractors = {"classifier": lambda pixels: classifier.extract(pixels)[0], "ResNet-18": imagenet}
+    real = {
+        judge: extract(images[choose(len(images), 4000)]).double() for judge, extract in extractors.items()
     }
+    return {j: (extractors[j], values.mean(0), square_root(values.T.cov())) for j, values in real.items()}
 
 
-def main(images: Path, out: Path = Path("runs/time-to-quality"), n: int = 1000, train_only: bool = False):
-    shards, peer_file, clock_file = out / "shards", out / "peer.pt", out / "clock.json"
-    if not shards.exists():
-        ss.pack(images, shards, classes=Path(str(resources.files("scoresteer") / "assets" / "classes.txt")))
-    data = ss.ShardDataModule(shards)
-    if not clock_file.exists():
-        pixels, labels = (part.to(DEVICE) for part in data.images(torch.arange(data.info.count)))
-        torch.save(train_peer(pixels, labels, seconds=300, batch=32), peer_file)
-        clock = {}
-        for budget in (20, 50):
-            job = [
-                f"data.path={shards}",
-                "trainer.max_steps=null",
-                f"trainer.max_time={budget}",
-                "evaluation.every=0",
-            ]
-            start = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "scoresteer", "demo", "--out", out / f"{budget}", *job, *OURS],
-                check=True,
-            )
-            clock[budget] = time.perf_counter() - start
-        clock_file.write_text(json.dumps(clock))
+def quality(name, label, load):
+    """Each judge's distance at its best scale. `load` gives the model."""
+    if not (path := FOLDER / f"{name}-{label}.json").exists():
+        model, found = load(), {judge: {} for judge in judges(name)}
+        for scale in SCALES:
+            guided, labels = ss.steering.CFG(model, scale), torch.arange(N) % len(model.classes)
+            pixels = to_pixels(ss.sample(guided, N, labels, STEPS, sampler="sde"))
+            save_image(pixels[:100] / 255, FOLDER / f"{name}-{label}-scale-{scale}.png", nrow=10)
+            for judge, (extract, mean, root) in judges(name).items():
+                found[judge][scale] = frechet_distance(extract(pixels), mean, root).value
+        path.write_text(json.dumps(found))
+    return {judge: min(by_scale.values()) for judge, by_scale in json.loads(path.read_text()).items()}
+
+
+def theirs(name, peer, budget, choice=0):
+    """Train it unless that is done, and return its label and loader."""
+    (data, images, labels), recipe = dataset(name), RECIPES[peer][choice]
+    label, classes = f"{peer}-{choice}-{budget}s", data.info.classes
+    if not (path := FOLDER / f"{name}-{label}.pt").exists():
+        torch.save(peers.train(peer, images, labels, classes, budget, **recipe).state_dict(), path)
+
+    def load():
+        size = {key: value for key, value in recipe.items() if key not in ("lr", "batch")}
+        model = peers.PEERS[peer](data.info.shape, classes, **size)
+        model.load_state_dict(torch.load(path))
+        return peers.for_sampling(model.to(DEVICE))
+
+    return label, load
+
+
+def ours(name, budget, seed):
+    """The same through the command, whose whole time is noted too."""
+    run = FOLDER / f"{name}-{(label := f'ours-{seed}-{budget}s')}"
+    if not (clock := run / "seconds.txt").exists():
+        job = [
+            f"data.path={shards(name)}",
+            f"seed={seed}",
+            "evaluation.every=0",
+            "trainer.limit_val_batches=0",
+        ]
+        job += ["trainer.max_steps=null", f"trainer.max_time={budget}"]
+        command = [sys.executable, "-m", "scoresteer", "demo", "--out", run, *job]
+        clock.write_text(str(seconds(lambda: subprocess.run(command, check=True, capture_output=True))))
+    return label, lambda: ss.load(run), float(clock.read_text()) - budget
+
+
+def crossing(curve, level):
+    """When the (seconds, distance) points first fall to `level`, on log-log axes. It never extrapolates."""
+    if curve[0][1] <= level:
+        return curve[0][0]
+    for (t0, d0), (t1, d1) in pairwise(curve):
+        if d1 <= level:
+            return t0 * (t1 / t0) ** (math.log(d0 / level) / math.log(d0 / d1))
+    return math.inf
+
+
+def compare(name, train_only):
+    rivals = {(peer, budget): theirs(name, peer, budget) for peer in RECIPES for budget in THEIR_BUDGETS}
+    runs = {(seed, budget): ours(name, budget, seed) for seed in range(SEEDS) for budget in OUR_BUDGETS[name]}
     if train_only:
         return
+    levels = {key: quality(name, *rival) for key, rival in rivals.items()}
+    reached = {key: quality(name, label, load) for key, (label, load, _) in runs.items()}
+    report(f"{name}: our start and finish, outside the loop", [run[2] for run in runs.values()], " s")
+    for judge in next(iter(levels.values())):
+        curves = [[(t, reached[seed, t][judge]) for t in OUR_BUDGETS[name]] for seed in range(SEEDS)]
+        for k, budget in enumerate(OUR_BUDGETS[name]):
+            report(f"{name}, {judge}: our distance after {budget} s", [curve[k][1] for curve in curves], "")
+        for budget in THEIR_BUDGETS:
+            both = {peer: round(levels[peer, budget][judge], 2) for peer in RECIPES}
+            ratios = [budget / crossing(curve, min(both.values())) for curve in curves]
+            report(f"{name}, {judge}: sooner than the better peer's {budget} s", ratios, **both)
 
-    grid = Grid(data, Evaluation(features="classifier", steps=STEPS), DEVICE)
-    for budget, seconds in json.loads(clock_file.read_text()).items():
-        model = ss.load(out / budget)
 
-        def ours(sampler, model=model):
-            sweep = cfg_sweep(model, Evaluation(steps=STEPS, sampler=sampler))
-            return replace(sweep, method={"name": sampler})
-
-        figures = best(grid, ours, ["multistep", "sde"], n, out / f"grid-{budget}")
-        print(f"scoresteer, {budget} s of training, {seconds:.1f} s in all: {figures}", flush=True)
-    peer, network = torch.load(peer_file), peer_network().eval()
-    network.load_state_dict(peer["weights"])
-    figures = best(
-        grid,
-        lambda name: peer_sweep(network, peer["bf16"], ours("sde"), name),
-        PEER_SAMPLERS,
-        n,
-        out / "grid-peer",
-    )
-    print(f"diffusers, {peer['seconds']} s of training, {peer['images']:,} images: {figures}")
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None,
+    search: bool = False,
+    train_only: bool = False,
+):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()  # as our command does
+    for name in names or OUR_BUDGETS:
+        if not search:
+            compare(name, train_only)
+            continue
+        for peer, recipes in RECIPES.items():
+            for choice, recipe in enumerate(recipes):
+                print(name, peer, recipe, quality(name, *theirs(name, peer, min(THEIR_BUDGETS), choice)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Model FLOPs utilisation (Chowdhery et al., 2022): the model's arithmetic per second, over the chip's peak."""
+"""Model FLOPs utilisation (Chowdhery et al., 2022): useful arithmetic per second, over the peak."""
 
 from typing import Any
 

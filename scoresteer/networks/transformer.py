@@ -12,14 +12,32 @@ from scoresteer.networks.layers import Context, CrossAttention, Fused, SelfAtten
 from scoresteer.settings import model as settings
 
 
+class LocalMixer(nn.Module):
+    """A residual branch that mixes neighbouring tokens by a depthwise convolution (Liu et al., 2022)."""
+
+    def __init__(self, width: int, grid: tuple[int, int]) -> None:
+        super().__init__()
+        self.grid, self.modulation = grid, zeroed(Fused(width, width, 2))
+        self.depthwise = nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False)
+        self.up, self.down = nn.Linear(width, 3 * width, bias=False), nn.Linear(3 * width, width, bias=False)
+        zeroed(self.down)
+
+    def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
+        h = modulate(x, *self.modulation(embedding).chunk(2, -1))
+        image = h.unflatten(1, self.grid).permute(0, 3, 1, 2)  # channels-last, so nothing is copied
+        h = h + self.depthwise(image).permute(0, 2, 3, 1).flatten(1, 2)
+        return self.down(F.relu(self.up(h)))
+
+
 class TransformerBlock(nn.Module):
     """Attention and a SwiGLU MLP, between adaptive layer norms and gates."""
 
-    def __init__(self, size: settings.Transformer, text: bool) -> None:
+    def __init__(self, size: settings.Transformer, text: bool, grid: tuple[int, int]) -> None:
         super().__init__()
         width, hidden = size.width, 8 * math.ceil(size.expansion * size.width / 8)
         self.modulation = zeroed(Fused(width, width, 6))
         self.modulation.bias.data.view(6, width)[2::3] = 1  # open gates learn sooner than adaLN-Zero's
+        self.local = LocalMixer(width, grid) if size.local else None
         self.attention = SelfAttention(width, size.heads)
         self.cross = CrossAttention(width, width, size.heads) if text else None
         self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden, bias=False)
@@ -27,6 +45,8 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor, context: Context | None) -> Tensor:
         shift_a, gain_a, gate_a, shift_m, gain_m, gate_m = self.modulation(embedding).chunk(6, -1)
+        if self.local is not None:
+            x = x + self.local(x, embedding)
         x = torch.addcmul(x, gate_a, self.attention(modulate(x, shift_a, gain_a)))
         if self.cross is not None:
             x = x + self.cross(x, context)
@@ -45,16 +65,16 @@ class Transformer(nn.Module):
     ) -> None:
         super().__init__()
         size = size or settings.Transformer()
-        channels, self.patch = shape[0], size.patch
+        channels, self.patch, self.skip = shape[0], size.patch, size.skip
         self.grid = rows, columns = math.ceil(shape[1] / size.patch), math.ceil(shape[2] / size.patch)
         self.embedding = Embedding(size.width, **conditions)
         self.stem = nn.Linear(channels * size.patch**2, size.width)
         self.position = nn.Parameter(_sinusoids(rows, columns, size.width))
         self.blocks = nn.ModuleList(
-            TransformerBlock(size, bool(conditions.get("text"))) for _ in range(size.depth)
+            TransformerBlock(size, bool(conditions.get("text")), self.grid) for _ in range(size.depth)
         )
         self.modulation = zeroed(Fused(size.width, size.width, 2))
-        self.head = zeroed(nn.Linear(size.width, channels * size.patch**2))
+        self.head = zeroed(nn.Linear(size.width, (1 + size.skip) * channels * size.patch**2))
 
     def forward(self, x: Tensor, u: Tensor, condition: Condition = None) -> Tensor:
         embedding, context = self.embedding.with_tokens(u, condition)
@@ -65,7 +85,8 @@ class Transformer(nn.Module):
         for block in self.blocks:
             h = block(h, embedding, context)
         patches = self.head(modulate(h, *self.modulation(embedding).chunk(2, -1)))
-        return F.pixel_shuffle(patches.mT.unflatten(2, self.grid), self.patch)[..., :height, :width]
+        output = F.pixel_shuffle(patches.mT.unflatten(2, self.grid), self.patch)[..., :height, :width]
+        return torch.addcmul(*output.chunk(2, 1), x) / 4 if self.skip else output
 
 
 def _sinusoids(rows: int, columns: int, width: int) -> Tensor:

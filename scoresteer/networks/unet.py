@@ -40,10 +40,10 @@ class ResidualBlock(nn.Module):
         if self.attention is None:
             return x
         tokens = x.flatten(2).mT
-        tokens = tokens + self.attention(F.layer_norm(tokens, tokens.shape[-1:]))
+        change = self.attention(F.layer_norm(tokens, tokens.shape[-1:]))
         if self.cross is not None:
-            tokens = tokens + self.cross(tokens, context)
-        return tokens.mT.reshape(x.shape)
+            change = change + self.cross(tokens + change, context)
+        return x + change.mT.reshape(x.shape)
 
 
 class UNet(nn.Module):

@@ -20,6 +20,10 @@ class Transformer(Section):
     """Hidden width of the gated MLP, as a multiple of `width`."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout inside the MLP."""
+    local: bool = False
+    """Start each block with a 3x3 convolution over the tokens and an MLP. Small models then learn sooner."""
+    skip: bool = False
+    """Add the input to the output, times a predicted gain per value, so that detail bypasses the tokens."""
 
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:

@@ -4,10 +4,12 @@ import torch
 import scoresteer as ss
 from scoresteer.diffusion.conditions import null_like
 from scoresteer.networks import Model
+from scoresteer.networks.transformer import LocalMixer, Transformer
+from scoresteer.settings import model as settings
 from scoresteer.settings.model import Architecture, Signature
 
 SIZES = {
-    "transformer": {"width": 32, "depth": 2, "heads": 2, "patch": 2},
+    "transformer": {"width": 32, "depth": 2, "heads": 2, "patch": 2, "local": True, "skip": True},
     "unet": {"widths": [16, 32, 32], "blocks": 1},
 }
 backbones = pytest.mark.parametrize("backbone", SIZES)
@@ -96,3 +98,19 @@ def test_a_step_reads_nothing_back_from_the_device(backbone):
 def test_wrong_conditions_are_refused(condition, message):
     with pytest.raises(ss.UserError, match=message):
         ss.sample(make("transformer")[0], 2, condition)
+
+
+def test_a_local_mixer_reaches_the_eight_neighbours_alone():
+    mixer, x = LocalMixer(8, (4, 5)), torch.randn(1, 20, 8, requires_grad=True)
+    torch.nn.init.normal_(mixer.down.weight)
+    mixer(x, torch.zeros(1, 1, 8))[0, 1 * 5 + 3].square().sum().backward()
+    expected = torch.zeros(4, 5, dtype=torch.bool)
+    expected[:3, 2:] = True
+    assert torch.equal(x.grad.abs().sum(-1).view(4, 5) > 0, expected)
+
+
+def test_the_skip_carries_detail_that_the_tokens_have_no_room_for():
+    network = Transformer((3, 8, 8), settings.Transformer(width=4, depth=1, heads=1, patch=4, skip=True))
+    network.head.bias.data[48:] = 4
+    x = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(network(x, T), x)
