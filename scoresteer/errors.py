@@ -25,5 +25,5 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise UserError(
             f"This needs the package {error.name!r}. Install scoresteer's {extra!r} extra: "
-            f"pip install '.[{extra}]' in its checkout."
+            f"pip install 'scoresteer[{extra}]'."
         ) from error
