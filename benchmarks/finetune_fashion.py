@@ -1,4 +1,4 @@
-"""The presets, unchanged, on the demo's model: python benchmarks/finetune_fashion.py [PRESET:REWARD]...
+"""The presets, unchanged, on a Fashion-MNIST model: python benchmarks/finetune_fashion.py [PRESET:REWARD]...
 
 Each run is the `scoresteer` command on one thread. Its CPU time includes start-up and every evaluation.
 """
@@ -15,6 +15,10 @@ from common import OUT, report
 from scoresteer.records.watch import FOLDER, Check
 
 BASE = OUT / "finetune-base"
+RECIPE = [
+    "model.transformer={width: 96, depth: 3, heads: 3, local: false, skip: false}",
+    *("data.batch_size=64", "loss.times.mean=0", "optimizer.lr=0.015", "trainer.max_steps=1600"),
+]
 REWARDS = Path(__file__).absolute().with_name("finetune_rewards.py")
 CASES = ["ddpo:jpeg", "ddpo:white", "draft:stripes", "draft:brightness"]
 
@@ -29,7 +33,7 @@ def scoresteer(*arguments):
 
 def base():
     if not BASE.exists():
-        scoresteer("demo", "--out", BASE)
+        scoresteer("demo", "--out", BASE, *RECIPE)
     return BASE
 
 

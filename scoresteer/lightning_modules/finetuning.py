@@ -16,7 +16,6 @@ from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser, class_indic
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
 from scoresteer.lightning_modules.objective import Losses, Objective, logging_period
-from scoresteer.networks.latent import StableDiffusion
 from scoresteer.settings import finetuning as settings
 from scoresteer.settings.section import Given
 from scoresteer.steering.cfg import CFG
@@ -63,10 +62,10 @@ class Finetuning(Objective):
             raise UserError("The model is frozen. Give Adapted(model, LoRA(model)), or Full in LoRA's place.")
         super().__init__(model, **options)
         self.finetuning = given = settings.Finetuning.given(finetuning)
-        self.scale = given.scale_for(any(isinstance(part, StableDiffusion) for part in model.modules()))
+        self.scale = given.scale or 1.0
         if self.scale != 1 and not model.conditions:
             raise UserError(f"finetuning.scale={self.scale:g} needs a conditional model. Leave it out.")
-        self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 80)
+        self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 80) * math.sqrt(self.scale)
         # In lists, so that they are neither trained nor saved.
         self.reward = [_aimed(as_reward(reward), model, given.label)]
         self.copies = [] if isinstance(model, Adapted) else [copy.deepcopy(model).requires_grad_(False)]

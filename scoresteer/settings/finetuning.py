@@ -22,23 +22,20 @@ class Finetuning(Section):
     """lambda, in standard deviations of the base's rewards under one condition."""
     kl_budget: PositiveFloat | None = None
     """Past this KL, in nats per sample, lambda rises as its fourth power. By default 1 for each 80
-    numbers of a sample, and at least 10."""
+    numbers of a sample, at least 10, times the square root of `scale`."""
     steps: Annotated[int, Field(ge=2, le=1000)] = 10
     """Steps of the stochastic sampler that draws the training samples."""
     visits: PositiveInt = 2
     """How many of each sample's steps, chosen at random, an update evaluates again."""
-    scale: NonNegativeFloat | None = None
-    """The CFG scale to train under. By default the best in the base's own evaluation; without one, 5 for
-    Stable Diffusion and otherwise 1."""
+    scale: PositiveFloat | None = None
+    """The CFG scale to train under, which holds samples to their conditions. Where the base allows CFG,
+    `train` takes 2, or 5 for Stable Diffusion. Otherwise it is 1."""
     label: str | None = None
     """One class of the reward for every sample, in place of each sample's own label."""
     full: bool = False
     """Train every weight, in place of a LoRA."""
     watch_every: NonNegativeInt = 50
     """Steps between the checks for reward hacking, besides those at the start and the end."""
-
-    def scale_for(self, stable_diffusion: bool) -> float:
-        return self.scale if self.scale is not None else 5.0 if stable_diffusion else 1.0
 
 
 class DDPO(Section):

@@ -63,8 +63,8 @@ def tuned(base):
     return tune("ddpo", base, base.parent / "tuned", "wandb.mode=offline")
 
 
-def test_it_trains_at_the_bases_best_scale_and_resumes_exactly(tuned, base, tmp_path):
-    assert tuned.describe()["config"]["finetuning"]["scale"] == Run(base).results()[-1].best_scale
+def test_it_trains_under_guidance_and_resumes_exactly(tuned, base, tmp_path):
+    assert tuned.describe()["config"]["finetuning"]["scale"] == 2
     resumed = Run(shutil.copytree(tuned.path, tmp_path / "run"))
     resumed.checkpoint(4).unlink()
     resumed.checkpoint(3).unlink()

@@ -2,7 +2,10 @@
 task: adjoint
 data:
   batch_size: 8
-finetuning: {steps: 20, visits: 5}
+finetuning:
+  steps: 20
+  visits: 5
+  scale: 1  # under guidance the target is no longer exact
 optimizer: {name: adamw, lr: 2e-3, decay: 0.5}
 ema:
   length: 0.1

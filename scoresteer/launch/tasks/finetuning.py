@@ -15,6 +15,7 @@ from scoresteer.launch.config import Config
 from scoresteer.launch.steering import open_reward
 from scoresteer.launch.tasks import adaptation
 from scoresteer.networks.latent import StableDiffusion
+from scoresteer.networks.pretrained import UNetDenoiser
 from scoresteer.records.run import Run
 from scoresteer.records.watch import FOLDER
 from scoresteer.settings.evaluation import Sampling
@@ -25,8 +26,6 @@ from scoresteer.steering.sweep import Sweep
 if TYPE_CHECKING:
     from scoresteer.callbacks.watch import RewardWatch
     from scoresteer.lightning_modules.objective import Objective
-
-build = adaptation.build
 
 
 class _Described(Signature):
@@ -43,29 +42,22 @@ def prepare(config: Config, run: Run) -> Config:
             changes = {"features": "dinov2", "weights": "facebook/dinov2-small"}
     else:
         config = adaptation.prepare(config, run)
-    scale = ranks.first(lambda: _scale(config, run))
+    scale = ranks.first(lambda: _scale(config))
     changes |= {"scales": (scale,)} if config.evaluation.scales == (1.0,) else {}
     finetuning = config.finetuning.model_copy(update={"scale": scale})
     evaluation = config.evaluation.model_copy(update=changes)
     return config.model_copy(update={"finetuning": finetuning, "evaluation": evaluation})
 
 
-def _scale(config: Config, run: Run) -> float:
-    """The scale that was asked for, or the run's own if it resumes, or the one that suits the base."""
+def _scale(config: Config) -> float:
     assert config.data is not None
-    asked = config.finetuning.scale
-    if asked is None and run.identity.exists() and run.checkpoints():
-        asked = run.describe()["config"].get("finetuning", {}).get("scale")
-    opened = open_base(config)[0]
-    own = opened.sweep(config.evaluation)
-    if own.only is not None or config.data.conditions == []:
-        if asked not in (None, 1):
-            raise UserError(
-                f"finetuning.scale={asked:g} needs a condition, and a base that takes a null one."
-            )
-        return 1.0
-    usual = config.finetuning.scale_for(isinstance(opened.model, StableDiffusion))
-    return opened.winner(own, {}).get("scale", usual) if asked is None else asked
+    asked, opened = config.finetuning.scale, open_base(config)[0]
+    has_null = not isinstance(opened.model, UNetDenoiser) and opened.sweep(config.evaluation).only is None
+    if has_null and config.data.conditions != []:
+        return asked or (5.0 if isinstance(opened.model, StableDiffusion) else 2.0)
+    if asked not in (None, 1):
+        raise UserError(f"finetuning.scale={asked:g} needs a condition, and a base that takes a null one.")
+    return 1.0
 
 
 def prompts(config: Config) -> Any:
@@ -90,6 +82,11 @@ def prompts(config: Config) -> Any:
     return data
 
 
+def build(config: Config, signature: Signature) -> Adapted:
+    loss = config.loss.model_copy(update={"condition_dropout": 0})  # so a base needs no null class
+    return adaptation.build(config.model_copy(update={"loss": loss}), signature)
+
+
 def objective(config: Config, model: Adapted, **options: Any) -> "Objective":
     from scoresteer.lightning_modules import adjoint, ddpo, draft
 
@@ -109,4 +106,4 @@ def watch(config: Config, run: Run, on_check: Callable[[], None]) -> "RewardWatc
 
 
 def sweep(config: Config, model: Adapted, settings: Sampling) -> Sweep:
-    return replace(adaptation.sweep(config, model, settings), usual=config.finetuning.scale_for(False))
+    return replace(adaptation.sweep(config, model, settings), usual=config.finetuning.scale or 1.0)
