@@ -20,7 +20,7 @@ import peers
 import torch
 import torch.nn.functional as F
 import typer
-from common import OUT, report, seconds, shards
+from common import OUT, SOURCES, report, seconds, shards
 from torchvision.utils import save_image
 
 import scoresteer as ss
@@ -32,19 +32,21 @@ from scoresteer.pixels import from_pixels, to_pixels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 FOLDER, SEEDS, N, STEPS, SCALES = OUT / "time-to-quality", 3, 500, 10, (1.5, 2.5, 4)
-THEIR_BUDGETS, OUR_BUDGETS = (160, 80), {"fashion": (5, 10, 20), "cifar": (10, 20, 40)}
-RECIPES = {  # the first of each won its search
+THEIR_BUDGETS, OUR_BUDGETS = (160, 80), (5, 10, 20)
+RECIPES = {
     "diffusers": [
-        {"widths": (16, 32, 64), "batch": 16, "lr": 3e-3},
-        {"widths": (16, 32, 64), "batch": 16, "lr": 1.5e-3},
+        *({"widths": (16, 32, 64), "batch": 16, "lr": lr} for lr in (3e-3, 1.5e-3, 8e-3)),
+        {"widths": (16, 32, 32), "batch": 8, "lr": 3e-3},
         {"widths": (32, 64, 64), "batch": 8, "lr": 2e-3},
     ],
     "k-diffusion": [
-        {"width": 64, "depth": 4, "batch": 32, "lr": 1e-2},
-        {"width": 64, "depth": 4, "batch": 32, "lr": 4e-3},
-        {"width": 128, "depth": 3, "batch": 16, "lr": 4e-3},
+        *({"width": 64, "depth": 4, "batch": 32, "lr": lr} for lr in (1e-2, 4e-3)),
+        {"width": 128, "depth": 3, "batch": 16, "lr": 3e-3},
+        {"width": 64, "depth": 3, "batch": 32, "lr": 2e-2},
+        {"width": 64, "depth": 4, "batch": 32, "lr": 1e-2, "weighting": "karras"},
     ],
 }
+CHOSEN = {"fashion": {"diffusers": 0, "k-diffusion": 0}, "cifar": {"diffusers": 0, "k-diffusion": 2}}
 
 
 @cache
@@ -88,7 +90,7 @@ def quality(name, label, load):
     return {judge: min(by_scale.values()) for judge, by_scale in json.loads(path.read_text()).items()}
 
 
-def theirs(name, peer, budget, choice=0):
+def theirs(name, peer, budget, choice):
     """Train it unless that is done, and return its label and loader."""
     (data, images, labels), recipe = dataset(name), RECIPES[peer][choice]
     label, classes = f"{peer}-{choice}-{budget}s", data.info.classes
@@ -131,16 +133,20 @@ def crossing(curve, level):
 
 
 def compare(name, train_only):
-    rivals = {(peer, budget): theirs(name, peer, budget) for peer in RECIPES for budget in THEIR_BUDGETS}
-    runs = {(seed, budget): ours(name, budget, seed) for seed in range(SEEDS) for budget in OUR_BUDGETS[name]}
+    rivals = {
+        (peer, budget): theirs(name, peer, budget, k)
+        for peer, k in CHOSEN[name].items()
+        for budget in THEIR_BUDGETS
+    }
+    runs = {(seed, budget): ours(name, budget, seed) for seed in range(SEEDS) for budget in OUR_BUDGETS}
     if train_only:
         return
     levels = {key: quality(name, *rival) for key, rival in rivals.items()}
     reached = {key: quality(name, label, load) for key, (label, load, _) in runs.items()}
     report(f"{name}: our start and finish, outside the loop", [run[2] for run in runs.values()], " s")
     for judge in next(iter(levels.values())):
-        curves = [[(t, reached[seed, t][judge]) for t in OUR_BUDGETS[name]] for seed in range(SEEDS)]
-        for k, budget in enumerate(OUR_BUDGETS[name]):
+        curves = [[(t, reached[seed, t][judge]) for t in OUR_BUDGETS] for seed in range(SEEDS)]
+        for k, budget in enumerate(OUR_BUDGETS):
             report(f"{name}, {judge}: our distance after {budget} s", [curve[k][1] for curve in curves], "")
         for budget in THEIR_BUDGETS:
             both = {peer: round(levels[peer, budget][judge], 2) for peer in RECIPES}
@@ -155,7 +161,7 @@ def main(
 ):
     FOLDER.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()  # as our command does
-    for name in names or OUR_BUDGETS:
+    for name in names or SOURCES:
         if not search:
             compare(name, train_only)
             continue
