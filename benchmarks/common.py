@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 OUT = Path(os.environ.get("SCORESTEER_BENCHMARKS", "runs/benchmarks")).absolute()
+FIGURES = OUT / "figures.jsonl"
 # Each source is whatever `scoresteer pack` takes. Fashion-MNIST's default is where Debian's package puts it.
 SOURCES = {
     "fashion": os.environ.get(
@@ -38,11 +39,15 @@ def speedups(ours, peer, repeats=3):
     return [seconds(peer) / seconds(ours) for _ in range(repeats)]
 
 
-def report(name, values, unit="x", **details):
-    """Print a figure as its median and range, and add it to the folder's figures.jsonl."""
+def describe(name, values, unit, **details):
     median, low, high = statistics.median(values), min(values), max(values)
     extra = "".join(f"; {key} {value}" for key, value in details.items())
-    print(f"{name}: {median:.3g}{unit} ({low:.3g} to {high:.3g}, {len(values)} runs){extra}", flush=True)
+    return f"{name}: {median:.3g}{unit} ({low:.3g} to {high:.3g}, {len(values)} runs){extra}"
+
+
+def report(name, values, unit="x", **details):
+    """Print a figure as its median and range, and add it to `FIGURES`."""
+    print(describe(name, values, unit, **details), flush=True)
     OUT.mkdir(parents=True, exist_ok=True)
-    with (OUT / "figures.jsonl").open("a") as file:
+    with FIGURES.open("a") as file:
         file.write(json.dumps({"name": name, "values": list(values), "unit": unit, **details}) + "\n")
