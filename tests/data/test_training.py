@@ -13,7 +13,6 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from scoresteer.datamodules.shards import ShardDataModule
-from scoresteer.datamodules.workers import prefetch
 from tests.data.helpers import batches, numbered, numbers
 
 ROOT = Path(__file__).parents[2]
@@ -70,14 +69,13 @@ def fit_on_two_ranks(shards):
     trainer(devices=2, strategy="ddp_fork", max_steps=4, val_check_interval=8).fit(Recorder(shards), data)
 
 
-def start(call, **options):
-    code = f"from tests.data.test_training import *; {call}"
+def start(code, **options):
     return subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, text=True, **options)
 
 
 def test_one_shard_trains_on_two_ranks(tmp_path):
     shards = numbered(tmp_path, 25, validation=5)
-    with start(f"fit_on_two_ranks({str(shards)!r})") as process:
+    with start(f"from tests.data.test_training import *; fit_on_two_ranks({str(shards)!r})") as process:
         assert process.wait(200) == 0
     (seen0, held0), (seen1, held1) = (json.loads((shards / f"{rank}.json").read_text()) for rank in range(2))
     alone = [numbers(x) for x, _ in batches(ShardDataModule(shards, batch_size=4), 8)]
@@ -85,14 +83,17 @@ def test_one_shard_trains_on_two_ranks(tmp_path):
     assert held0 + held1 == list(range(5))
 
 
-def serve():
-    """For each line of input, print the process that made the next results."""
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda *_: None)
-    global results  # Still alive at exit, as a trainer's loader is.
-    results = prefetch(lambda _: os.getpid(), range(10**9), workers=1)
-    for _ in sys.stdin:
-        print([next(results) for _ in range(10)][-1], flush=True)
+# For each line of input, print the process that made the next results. The loader is still alive at exit.
+SERVE = """
+import os, signal, sys
+from scoresteer.datamodules.workers import prefetch
+
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda *_: None)
+results = prefetch(lambda _: os.getpid(), range(10**9), workers=1)
+for _ in sys.stdin:
+    print([next(results) for _ in range(10)][-1], flush=True)
+"""
 
 
 def ask(process):
@@ -110,7 +111,7 @@ def running(pid):
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are guarded on Linux")
 @pytest.mark.parametrize("killed", [False, True])
 def test_workers_survive_the_jobs_signals_but_not_their_parent(killed):
-    with start("serve()", stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
+    with start(SERVE, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
         worker = ask(process)
         for number in (signal.SIGUSR1, signal.SIGTERM):
             os.killpg(process.pid, number)

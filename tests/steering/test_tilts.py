@@ -79,6 +79,25 @@ def test_temperature_and_other_schedules(mixture, schedule, proposal):
     assert_reaches(Quadratic(toy, [2.0, 0.0]), result)
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        partial(steering.rejection, n=256, bound=5),
+        partial(steering.importance, n=1024),
+        partial(steering.doob_monte_carlo, n=32, steps=8, rollouts=2),
+    ],
+)
+def test_the_temperature_divides_the_reward(method):
+    def reward(x):
+        return 4 + x[:, 0].tanh()
+
+    halved = {"bound": 2.5} if "bound" in method.keywords else {}
+    warm = method(LINEAR.mixture, reward, 2.0)
+    scaled = method(LINEAR.mixture, lambda x: reward(x) / 2, **halved)
+    torch.testing.assert_close(warm.samples, scaled.samples)
+    assert warm.log_z == pytest.approx(scaled.log_z)
+
+
 @pytest.mark.parametrize("proposal", ["base", "guided"])
 def test_error_falls_with_particles_and_steps(proposal):
     def error(n, steps):
