@@ -7,14 +7,12 @@ exit status is 1 if a check fails.
 """
 
 import copy
-import json
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -32,12 +30,13 @@ from scoresteer.launch.tasks import build_model
 from scoresteer.lightning_modules.muon import orthogonalise
 from scoresteer.lightning_modules.parallel import arrange
 from scoresteer.networks.hardware import resolve_precision
+from scoresteer.records.run import Run
 from scoresteer.settings.model import Signature
 from scoresteer.settings.training import Execution
 
 CLASSES, WARMUP, WINDOWS = 1000, 8, 5
 SMALL = {
-    "transformer": {"width": 64, "depth": 2, "heads": 2, "patch": 4},
+    "transformer": {"width": 64, "depth": 2, "heads": 2, "patch": 4, "local": True, "skip": True},
     "unet": {"widths": [32], "blocks": 1, "attention": []},
 }
 
@@ -88,7 +87,8 @@ def samples(model, device):
 def comparisons():
     """(name, the function of a device, the CPU's reference if it is another, the relative error allowed)."""
     yield "noise", lambda device: Randomness.of(0, torch.arange(64, device=device)).normal([99]), None, 1e-5
-    yield "Muon", lambda device: orthogonalise(batch_of(3, (64, 256))[0].to(device)), None, 0.05
+    matrices = batch_of(3, (64, 256))[0]
+    yield "Muon", lambda device: orthogonalise(matrices.to(device)).float(), None, 0.05
     for backbone in SMALL:
         model = model_of({"backbone": backbone, **SMALL}, (3, 8, 8))
         for parameter in model.parameters():  # wake the layers that start at zero
@@ -102,25 +102,16 @@ def comparisons():
         yield f"{backbone}: guided samples", lambda device, m=model: samples(m, device), None, 1e-3
 
 
-def commands(device):
-    """The demo's loss curve through the real command, with a resume and a grid, on the device and the CPU."""
-    curves = []
-    for name, stops in ((device.type, (10, 20)), ("cpu", (20,))):
-        with tempfile.TemporaryDirectory() as out:
-            for steps in stops:
-                job = [f"trainer.accelerator={name}", f"trainer.max_steps={steps}", "optimizer.lr=1e-3"]
-                job += ["trainer.log_every_n_steps=5", "optimizer.warmup=0", "optimizer.decay=0"]
-                job += [
-                    "evaluation.n=50",
-                    "evaluation.scales=1,2",
-                    "evaluation.steps=4",
-                    "data.batch_size=16",
-                ]
-                command = [sys.executable, "-m", "scoresteer", "demo", "--out", out, *job]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            rows = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
-            curves.append(torch.tensor([row["train/loss"] for row in rows if "train/loss" in row]))
-    return curves
+def curve(stops, *job):
+    """The demo's losses through the real command, which ends with a grid at each of the `stops`."""
+    job += ("optimizer={lr: 1e-3, warmup: 0, decay: 0}", "evaluation={n: 50, scales: [1, 2], steps: 4}")
+    with tempfile.TemporaryDirectory() as out:
+        for steps in stops:
+            command = [sys.executable, "-m", "scoresteer", "demo", "--out", out, f"trainer.max_steps={steps}"]
+            subprocess.run(
+                [*command, "trainer.log_every_n_steps=5", *job], check=True, stdout=subprocess.DEVNULL
+            )
+        return torch.tensor([row["train/loss"] for row in Run(out).history() if "train/loss" in row])
 
 
 def agrees(name, compute, limit):
@@ -221,7 +212,11 @@ def main(device: str = "cuda", check: bool = True, speed: bool = True):
     if check:
         for title, run, reference, limit in comparisons():
             passed.append(agrees(title, lambda a=run, b=reference or run: (a(target), b(cpu)), limit))
-        passed.append(agrees("train, resume and evaluate", lambda: commands(target), 0.02))
+        wanted = curve([20], "trainer={accelerator: cpu, precision: 32-true}")
+        for count in [1, 2] if torch.cuda.device_count() > 1 else [1]:
+            job = f"trainer={{accelerator: {target.type}, devices: {count}}}"
+            title = f"train, resume and evaluate on {count} device(s)"
+            passed.append(agrees(title, lambda job=job: (curve([10, 20], job), wanted), 0.02))
     size, window = (256, 10) if real else (2, 1)
     for title, shape, architecture, peer in races(real) if speed else ():
         model, batch = model_of(architecture, shape), [v.to(target) for v in batch_of(size, shape)]

@@ -63,7 +63,9 @@ def k_diffusion(name):
     """One of its modules, without the package's `__init__`, which imports CLIP and other evaluation tools."""
     os.environ.setdefault("K_DIFFUSION_USE_COMPILE", "1" if torch.cuda.is_available() else "0")
     if "k_diffusion" not in sys.modules:
-        sys.modules["k_diffusion"] = module_from_spec(find_spec("k_diffusion"))
+        if (spec := find_spec("k_diffusion")) is None:
+            sys.exit("This benchmark needs k-diffusion: pip install --no-deps k-diffusion dctorch")
+        sys.modules["k_diffusion"] = module_from_spec(spec)
     return importlib.import_module(f"k_diffusion.{name}")
 
 

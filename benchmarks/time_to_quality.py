@@ -5,11 +5,13 @@
 
 Each peer trains for two budgets, and we train for shorter ones with three seeds. Every model then draws the
 same requests with the same sampler at each guidance scale, and each judge keeps its best scale. The ratio is
-the peer's budget over the time at which our curve crosses its distance. Finished work is kept and reused.
+the peer's budget over the time at which our curve crosses its distance.
+`--resume` keeps what an earlier call has finished. docs/performance.md says how to install the peers.
 """
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -30,7 +32,7 @@ from scoresteer.evaluation.metrics import frechet_distance, square_root
 from scoresteer.networks.hardware import keep_freed_memory
 from scoresteer.pixels import from_pixels, to_pixels
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cpu")  # on a GPU, budgets of seconds would go to compiling
 FOLDER, SEEDS, N, STEPS, SCALES = OUT / "time-to-quality", 3, 500, 10, (1.5, 2.5, 4)
 THEIR_BUDGETS, OUR_BUDGETS = (160, 80), (5, 10, 20)
 RECIPES = {
@@ -116,7 +118,7 @@ def ours(name, budget, seed):
             "evaluation.every=0",
             "trainer.limit_val_batches=0",
         ]
-        job += ["trainer.max_steps=null", f"trainer.max_time={budget}"]
+        job += ["trainer.accelerator=cpu", "trainer.max_steps=null", f"trainer.max_time={budget}"]
         command = [sys.executable, "-m", "scoresteer", "demo", "--out", run, *job]
         clock.write_text(str(seconds(lambda: subprocess.run(command, check=True, capture_output=True))))
     return label, lambda: ss.load(run), float(clock.read_text()) - budget
@@ -158,7 +160,13 @@ def main(
     names: Annotated[list[str] | None, typer.Argument()] = None,
     search: bool = False,
     train_only: bool = False,
+    resume: bool = False,
 ):
+    peers.k_diffusion("models")  # a missing peer or dataset should stop the run at its start
+    for name in names or SOURCES:
+        shards(name)
+    if FOLDER.exists() and not resume:
+        shutil.rmtree(FOLDER)
     FOLDER.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()  # as our command does
     for name in names or SOURCES:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from scoresteer.diffusion.conditions import take
 from scoresteer.diffusion.randomness import Randomness
@@ -21,10 +20,10 @@ def chip(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 
 
-def flops_per_sample(module: ConditionalDSM, batch: Any) -> float:
+def flops_per_sample(module: ConditionalDSM, batch: Any) -> int:
     """Of the products in one forward and backward pass. Every rank must call it.
 
-    They are counted on two samples, in a copy that is neither compiled, sharded nor checkpointed: training is
+    They are counted on one sample, in a copy that is neither compiled, sharded nor checkpointed: training is
     left undisturbed, and recomputation does not count as useful work.
     """
     from torch.utils.flop_counter import FlopCounterMode
@@ -32,11 +31,11 @@ def flops_per_sample(module: ConditionalDSM, batch: Any) -> float:
     model, (x, condition, _) = module.averaged(), unpack(batch)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in module.average.weights)
-    rows = torch.arange(min(2, len(x)), device=x.device)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    rows = torch.arange(1, device=x.device)
+    with FlopCounterMode(display=False) as counter:
         values, _ = module.losses(model, x[rows], take(condition, rows), Randomness.of(0, rows))
         values["loss"].sum().backward()
-    return counter.get_total_flops() / len(rows)
+    return counter.get_total_flops()
 
 
 def utilisation(name: str, flops_per_second: float) -> dict[str, float]:

@@ -17,7 +17,10 @@ NARROWEST = 32  # a matrix with a shorter side is an input or output layer, wher
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """About U V^T for each U S V^T in (N, rows, columns), by five quintic Newton-Schulz steps."""
+    """About U V^T for each U S V^T in (N, rows, columns), by five quintic Newton-Schulz steps.
+
+    The result stays in the hardware's fast dtype, which halves what the ranks exchange.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
@@ -25,7 +28,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return x.to(matrices.dtype)
+    return x
 
 
 def hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
@@ -92,7 +95,7 @@ class Muon(torch.optim.Optimizer):
     def _descend(self, params: list[Tensor], group: dict[str, Any], stack: Tensor) -> None:
         if group["weight_decay"]:
             torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-        updates = stack.reshape(-1).split([p.numel() for p in params])
+        updates = stack.to(params[0].dtype).reshape(-1).split([p.numel() for p in params])
         shards = [ranks.shard_like(p, part.view(p.shape)) for p, part in zip(params, updates, strict=True)]
         torch._foreach_add_(params, shards, alpha=-0.2 * group["lr"] * max(group["matrix"]) ** 0.5)
 

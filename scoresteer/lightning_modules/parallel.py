@@ -26,6 +26,9 @@ def arrange(model: nn.Module, settings: Execution, device: torch.device, mesh: A
     if compiled:  # blocks of different widths share one `forward`, and each width counts as a recompilation
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, 2 * len(list(blocks(model))))
+        limits.optimize_ddp = (
+            False  # it cuts graphs so that gradients are reduced early, as blocks do already
+        )
     for block in blocks(model):
         if settings.checkpoint_activations:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

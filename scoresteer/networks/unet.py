@@ -16,6 +16,11 @@ def _norm(channels: int) -> nn.GroupNorm:
     return nn.GroupNorm(math.gcd(32, channels // 4), channels)
 
 
+def _enlarge(h: Tensor, size: torch.Size) -> Tensor:
+    with torch.autocast("cuda", enabled=False):  # it would turn the largest activations into float32
+        return F.interpolate(h, size)
+
+
 class ResidualBlock(nn.Module):
     """Two convolutions modulated by the embedding, then optional self- and cross-attention."""
 
@@ -89,7 +94,7 @@ class UNet(nn.Module):
         for block in self.middle:
             h = block(h, embedding, context)
         for level, blocks in enumerate(self.up):
-            h = F.interpolate(h, skips[-1].shape[2:]) if level else h
+            h = _enlarge(h, skips[-1].shape[2:]) if level else h
             for block in blocks:  # type: ignore[attr-defined]
                 h = block(torch.cat([h, skips.pop()], 1), embedding, context)
         return self.head(F.silu(self.norm(h)))

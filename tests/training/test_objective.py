@@ -126,7 +126,7 @@ def test_orthogonalise_keeps_the_singular_vectors_and_levels_the_values(shape):
         * torch.tensor([1e-3, 1, 50])[:, None, None]
     )
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
-    middle = u.mT @ orthogonalise(matrices) @ vh.mT
+    middle = u.mT @ orthogonalise(matrices).float() @ vh.mT
     values = middle.diagonal(dim1=1, dim2=2)
     assert 0.65 < values.min() <= values.max() < 1.2 and (middle - values.diag_embed()).abs().max() < 0.05
 

@@ -1,6 +1,9 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import scoresteer as ss
 from scoresteer.callbacks.utilisation import flops_per_sample, utilisation
@@ -18,12 +21,23 @@ class Attention(nn.Module):
         return self.attention(x)
 
 
+def test_an_adapters_frozen_weights_cost_no_gradient():
+    base = ss.NetworkDenoiser(Attention(), shape=(5, 16))
+    modules = [ss.ConditionalDSM(copy.deepcopy(base))]
+    modules += [ss.Adaptation(ss.adapters.Adapted(base, ss.adapters.LoRA(base, rank=1)))]
+    for module in modules:
+        module.average.start()
+    whole, adapted = (flops_per_sample(module, torch.randn(2, 5, 16)) for module in modules)
+    assert whole / 3 < adapted < whole
+
+
 def test_flops_are_those_of_the_products():
     """Each product is made once forward and twice backward, except that the input needs no gradient."""
     module = ss.ConditionalDSM(ss.NetworkDenoiser(Attention(), shape=(5, 16)))
     module.average.start()
     linear, mixing = 2 * 5 * 16 * 16, 2 * 2 * 5 * 5 * 16
-    assert flops_per_sample(module, torch.randn(7, 5, 16)) == 2 * 3 * linear + 3 * linear + 3 * mixing
+    with sdpa_kernel(SDPBackend.MATH):  # torch counts a GPU's fused attention, but not a CPU's
+        assert flops_per_sample(module, torch.randn(7, 5, 16)) == 2 * 3 * linear + 3 * linear + 3 * mixing
     assert all(p.grad is None for p in module.parameters())
 
 
