@@ -4,6 +4,7 @@ Both sides call the same network from the same noise, in the hardware's fastest 
 branch at scale 1. Quality is the distance to the exact solution of the sampling ODE: the peer gets its best
 order and time shift, and the most steps at which it is still no more accurate than ours. It is run under two
 judges: the small classifier, where sampling takes nearly all the time, and Inception, where features do.
+On a CPU Inception sees so few samples that our final step is negligible, so the peer is spared its own.
 """
 
 import tempfile
@@ -104,8 +105,9 @@ def compare(name, n, count, solver, details, **judge):
             for index in torch.arange(n).split(fitting_batch(model)):
                 images = to_pixels(by_diffusers(scale, index, *solver)).expand(-1, 3, -1, -1)
                 fid.update(images, real=False), score.update(images)
-            figures.append((fid.compute().item(), score.compute()))
-        found["the peer's best"] = f"{min(figure[0] for figure in figures):.2f}"
+            if name == "classifier" or FAST:
+                figures.append((fid.compute().item(), score.compute()))
+                found["the peer's best"] = f"{min(figure[0] for figure in figures):.2f}"
 
     ours(Grid(data, settings.model_copy(update={"n": 2, "scales": (1,)}), DEVICE))  # caches the reference
     ratios = speedups(ours, peer)
@@ -115,4 +117,4 @@ def compare(name, n, count, solver, details, **judge):
 run = partial(compare, **dict(zip(("solver", "details"), equal_quality(), strict=True)))
 run("classifier", 5000 if FAST else 150, data.info.count)
 weights = inception_weights(data.images(torch.arange(8))[0])
-run("inception", 2000 if FAST else 10, 2000 if FAST else 10, weights=weights)
+run("inception", 2000 if FAST else 6, 2000 if FAST else 6, weights=weights)

@@ -8,13 +8,13 @@ import tempfile
 from common import report
 from judging import demo
 
-N, BYTES = 3000, 4 * (128 + 10)  # the classifier's features and logits, in float32
+N, BYTES = 2500, 4 * (128 + 10)  # the classifier's features and logits, in float32
 opened, _ = demo()
 
 
-def peak(n):
+def peak(n, *more):
     with tempfile.TemporaryDirectory() as out:
-        options = ["--out", out, "--n", str(n), "--scales", "1", "--steps", "1"]
+        options = ["--out", out, "--n", str(n), "--steps", "1", *more]
         command = [sys.executable, "-m", "scoresteer", "evaluate", opened.run.path, *options]
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     assert status == 0
@@ -22,6 +22,7 @@ def peak(n):
 
 
 peak(2)  # caches the reference
-pairs = [(peak(N), peak(10 * N)) for _ in range(2)]
-details = {"at_n": f"{pairs[0][0]:.0f} MB", "features": f"{9 * N * BYTES / 1e6:.1f} MB"}
-report(f"memory added from {N:,} to {10 * N:,} samples", [b - a for a, b in pairs], " MB", **details)
+for name, more in {"a grid": ["--scales", "1"], "a search": ["--scales", "0,1", "--search"]}.items():
+    small, large = peak(N, *more), peak(10 * N, *more)
+    details = {"at_n": f"{small:.0f} MB", "features": f"{9 * N * BYTES / 1e6:.1f} MB"}
+    report(f"memory that {name} adds from {N:,} to {10 * N:,} samples", [large - small], " MB", **details)

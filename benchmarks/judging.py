@@ -10,7 +10,10 @@ from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorIncepti
 from torchmetrics.image import FrechetInceptionDistance, InceptionScore
 from torchmetrics.image.fid import NoTrainInceptionV3
 
+from scoresteer.networks.hardware import keep_freed_memory
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+keep_freed_memory()  # as the commands do; here it serves the peers too
 SCALES = (1, 1.25, 1.5, 1.75, 2, 2.5, 3)
 
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,100 +14,115 @@ from torch import Tensor
 
 from scoresteer.datamodules.bad import BadSample
 from scoresteer.datamodules.images import fit
-from scoresteer.datamodules.labels import label_of, sorted_classes
+from scoresteer.datamodules.labels import CLASSES_FILE, class_indices, label_of, read_classes, sorted_classes
 from scoresteer.datamodules.npz import Archive, Rows
 from scoresteer.datamodules.sources.arrays import _pixels
 from scoresteer.datamodules.sources.items import File, load
 from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
+from scoresteer.files import cache_dir, write_text
 
 Size = tuple[int, int]
-Read = Callable[[list[int]], Sequence[tuple[str, File | np.ndarray]]]  # the name and picture at each index
+Picture = File | np.ndarray
+CHUNK = 256
+
+
+class _Listing(NamedTuple):
+    read: Callable[[Sequence[int]], Sequence[Picture]]
+    labels: list[str | None]
+    classes: list[str] | None
+    files: list[str]  # those on disk that hold the pictures
 
 
 class ImageSet:
-    """The training images of whatever `pack` takes. It gives evaluation what a `ShardDataModule` does.
+    """The training images of whatever `pack` takes, in colour, as evaluation takes a `ShardDataModule`'s.
 
     They are cropped and resized to `size` as `pack` would; without one, they must all have the same size.
     An image that cannot be read is an error: skipping it would change n, on which the figures depend.
     """
 
-    def __init__(self, path: Path, size: Size | None = None, channels: int = 3) -> None:
+    def __init__(self, path: Path, size: Size | None = None) -> None:
         self.path, self.size, self.info = path, size, self
-        self.read, self.names, classes, self.contents = _batch(path) or _items(path)
-        self.count, self.classes = len(self.names), classes or sorted_classes(filter(None, self.names))
-        known = {str(k): k for k in range(len(self.classes))} | {
-            name: k for k, name in enumerate(self.classes)
-        }
-        self.labels = torch.tensor([known.get(name or "", -1) for name in self.names])
-        self.image_shape = (channels, *(size or self._pixels(*self.read([0])[0]).shape[:2]))
+        self.read, names, classes, self.files = _batch(path) or _items(path)
+        self.count, self.classes = len(names), classes or sorted_classes(filter(None, names))
+        known = class_indices(filter(None, names), self.classes, path)
+        self.labels = torch.tensor([known[name] if name else -1 for name in names])
+        self.image_shape = (3, *next(self._each(self._pixels, [0]))[1].shape[:2])
+
+    def _each(self, work: Callable[[Picture], Any], indices: Sequence[int]) -> Iterator[tuple[str, Any]]:
+        """The name of each picture and the result of `work` on it. Files are shared among threads."""
+
+        def one(picture: Picture) -> tuple[str, Any]:
+            name = picture.name if isinstance(picture, File) else str(self.path)
+            try:
+                return name, work(picture)
+            except BadSample as error:
+                raise UserError(f"Cannot read {name}: {error}. Mend or remove it.") from None
+
+        with ThreadPoolExecutor() as threads:
+            for start in range(0, len(indices), CHUNK):
+                pictures = self.read(indices[start : start + CHUNK])
+                yield from threads.map(one, pictures) if isinstance(pictures[0], File) else map(one, pictures)
+
+    def _pixels(self, picture: Picture) -> np.ndarray:
+        return fit(load(picture, self.size)[1].pixels, self.size, 3)
 
     @cached_property
     def fingerprint(self) -> str:
-        sha = hashlib.sha256(json.dumps([self.image_shape, self.classes, self.names]).encode())
-        for content in self.contents():
-            sha.update(content)
-        return sha.hexdigest()[:32]
-
-    def _pixels(self, name: str, picture: File | np.ndarray) -> np.ndarray:
-        try:
-            return load(picture, self.size)[1].pixels
-        except BadSample as error:
-            raise UserError(f"Cannot read {name}: {error}. Mend or remove it.") from None
+        """A hash of the contents. It is remembered for as long as no file changes its size or its times."""
+        states = ((file, Path(file).stat()) for file in self.files)
+        stamp = repr([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states] + [self.count])
+        if not (known := cache_dir("contents") / hashlib.sha256(stamp.encode()).hexdigest()).exists():
+            sha = hashlib.sha256()
+            for _, part in self._each(_digest, range(self.count)):
+                sha.update(part)
+            write_text(known, sha.hexdigest())
+        described = [known.read_text(), self.image_shape, self.classes, self.labels.tolist()]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 pixels (n, C, H, W), and labels (n,) with -1 for none."""
-        channels, *size = self.image_shape
-        batch = np.empty((len(indices), *size, channels), np.uint8)
-        for row, (name, picture) in zip(batch, self.read(indices.tolist()), strict=True):
-            pixels = fit(self._pixels(name, picture), self.size, channels)
+        """uint8 pixels (n, 3, H, W), and labels (n,) with -1 for none."""
+        batch = np.empty((len(indices), *self.image_shape[1:], 3), np.uint8)
+        for row, (name, pixels) in zip(batch, self._each(self._pixels, indices.tolist()), strict=True):
             if pixels.shape != row.shape:
                 raise UserError(f"{name} differs in size from the first image of {self.path}. Give --size.")
             row[...] = pixels
         return torch.from_numpy(batch).permute(0, 3, 1, 2), self.labels[indices]
 
 
-Opened = tuple[Read, list[str | None], list[str] | None, Callable[[], Iterable[bytes]]]
+def _digest(picture: Picture) -> bytes:
+    return hashlib.sha256(picture.read() if isinstance(picture, File) else picture.tobytes()).digest()
 
 
-def _batch(path: Path) -> Opened | None:
-    """An .npz of uint8 images, streamed."""
+def _batch(path: Path) -> _Listing | None:
+    """An .npz of uint8 images, streamed. If it names its classes, its labels are indices of those."""
     if path.suffix.lower() != ".npz" or not (key := (archive := Archive(path)).find("image")):
         return None
     if not (rows := Rows(archive, key)).plain or not rows.shape[0]:
         return None
-    count, labelled = rows.shape[0], archive.find("label")
-    labels = archive.array(labelled).reshape(-1).tolist() if labelled else [None] * count
+    count, labelled, beside = rows.shape[0], archive.find("label"), path.with_name(CLASSES_FILE)
+    labels = [
+        label_of(x) for x in (archive.array(labelled).reshape(-1).tolist() if labelled else [None] * count)
+    ]
     if len(labels) != count:
         raise UserError(f"{path} has {count} images and {len(labels)} labels. Give one label for each.")
-    classes = archive.array("classes").astype(str).tolist() if "classes" in archive.members else None
-    return (
-        lambda indices: [(str(path), pixels) for pixels in _pixels(rows[indices], path)],
-        [label_of(label) for label in labels],
-        classes,
-        lambda: _chunks(archive, key),
-    )
+    classes = read_classes(beside) if beside.is_file() else None
+    if "classes" in archive.members:
+        classes = read_classes(archive.array("classes").astype(str).reshape(-1).tolist())
+        names: dict[str | None, str] = {str(k): name for k, name in enumerate(classes)}
+        labels = [names.get(label, label) for label in labels]
+    return _Listing(lambda at: list(_pixels(rows[at], path)), labels, classes, [str(path.absolute())])
 
 
-def _chunks(archive: Archive, key: str) -> Iterable[bytes]:
-    rows = Rows(archive, key)
-    return (rows[[index]].tobytes() for index in range(rows.shape[0]))
-
-
-def _items(path: Path) -> Opened:
+def _items(path: Path) -> _Listing:
     source = open_source(path)
     source.items = [item for item in source.items if item.split == "train"]
-
-    def contents() -> Iterable[bytes]:
-        for item in source.items:
-            try:
-                yield item.image.read() if isinstance(item.image, File) else item.image.tobytes()
-            except BadSample as error:
-                raise UserError(f"Cannot read {item.name}: {error}. Mend or remove it.") from None
-
-    return (
-        lambda indices: [(source.items[k].name, source.items[k].image) for k in indices],
+    files = dict.fromkeys(
+        item.image.path if isinstance(item.image, File) else str(path) for item in source.items
+    )
+    return _Listing(
+        lambda at: [source.items[k].image for k in at],  # it holds the source, and so its temporary files
         [item.label for item in source.items],
         source.classes,
-        contents,
+        [str(Path(file).absolute()) for file in (str(path), *files) if file and Path(file).is_file()],
     )

@@ -1,39 +1,25 @@
 """Batches of images in one .npz file, as ADM's evaluation has them, read and written a few rows at a time."""
 
 import math
-import shutil
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
-from scoresteer.datamodules.sources.arrays import KEYS
+from scoresteer.datamodules.sources.arrays import KEYS, reading_numpy
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
 
 SMALL = 2**29  # bytes of any array but the images: a covariance of 8,192 features
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds pickled objects" if "pickle" in str(error) else error
-        raise UserError(f"Cannot read {path} ({cause}). Save plain arrays with numpy.savez.") from None
-
-
 class Archive:
     """The arrays of an .npz by lower-case name. Nothing is ever unpickled."""
 
     def __init__(self, path: Path) -> None:
-        with _reading(path):
+        with reading_numpy(path):
             self.path, self.zip = path, zipfile.ZipFile(path)
         self.members = {
             member.filename.removesuffix(".npy").lower(): member for member in self.zip.infolist()
@@ -45,7 +31,7 @@ class Archive:
     def array(self, name: str) -> np.ndarray:
         if self.members[name].file_size > SMALL:
             raise UserError(f"The array {name} of {self.path} is larger than {SMALL:,} bytes.")
-        with _reading(self.path), self.zip.open(self.members[name]) as file:
+        with reading_numpy(self.path), self.zip.open(self.members[name]) as file:
             return npy.read_array(file, allow_pickle=False)
 
 
@@ -54,7 +40,7 @@ class Rows:
 
     def __init__(self, archive: Archive, name: str) -> None:
         self.path, self.member = archive.path, archive.members[name]
-        with _reading(self.path):
+        with reading_numpy(self.path):
             self.file = archive.zip.open(self.member)
             header = (
                 npy.read_array_header_1_0
@@ -69,7 +55,7 @@ class Rows:
 
     def __getitem__(self, indices: Sequence[int]) -> np.ndarray:
         rows = np.empty((len(indices), *self.shape[1:]), np.uint8)
-        with _reading(self.path):
+        with reading_numpy(self.path):
             for row, index in zip(rows, indices, strict=True):
                 if (at := self.start + index * self.size) != self.file.tell():
                     self.file.seek(at)
@@ -78,22 +64,20 @@ class Rows:
 
 
 def write_batch(
-    path: Path,
-    name: str,
-    dtype: str,
-    shape: Sequence[int],
-    parts: Sequence[Path],
-    others: Mapping[str, np.ndarray],
+    path: Path, name: str, n: int, chunks: Iterable[np.ndarray], others: Mapping[str, np.ndarray]
 ) -> None:
-    """The array `name`, from files of its raw rows in order; and the `others` as they are."""
+    """The array `name`, from the chunks of its n rows in order; and the `others` as they are."""
     with atomic(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-            npy.write_array_header_1_0(
-                member, {"descr": dtype, "fortran_order": False, "shape": tuple(shape)}
-            )
-            for part in parts:
-                with part.open("rb") as rows:
-                    shutil.copyfileobj(rows, member)
+            for k, chunk in enumerate(chunks):
+                if k == 0:
+                    header = {
+                        "descr": chunk.dtype.str,
+                        "fortran_order": False,
+                        "shape": (n, *chunk.shape[1:]),
+                    }
+                    npy.write_array_header_1_0(member, header)
+                member.write(chunk.tobytes())
         for other, array in others.items():
             with archive.open(f"{other}.npy", "w") as member:
                 npy.write_array(member, array, allow_pickle=False)

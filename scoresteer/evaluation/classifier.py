@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import filelock
 import safetensors.torch
 import torch
 import torch.nn.functional as F
@@ -48,15 +49,14 @@ class SmallClassifier(nn.Module):
 def trained_weights(data: RealData, device: torch.device) -> dict[str, Tensor]:
     """The weights for this data, trained once and then cached by its content."""
     path = cache_dir("classifiers") / f"{data.info.fingerprint}-{RECIPE}.safetensors"
-    if not path.exists():
-        log.info("Training the feature classifier on the real data; this happens once.")
-        with _one_thread(), torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-            torch.default_generator.manual_seed(0)
-            state = {
-                name: value.cpu().contiguous() for name, value in _train(data, device).state_dict().items()
-            }
-        with atomic(path) as file:
-            file.write(safetensors.torch.save(state))
+    with filelock.FileLock(path.with_suffix(".lock")):  # jobs that start together must share one classifier
+        if not path.exists():
+            log.info("Training the feature classifier on the real data; this happens once.")
+            with _one_thread(), torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+                torch.default_generator.manual_seed(0)
+                state = {name: x.cpu().contiguous() for name, x in _train(data, device).state_dict().items()}
+            with atomic(path) as file:
+                file.write(safetensors.torch.save(state))
     return safetensors.torch.load_file(path)
 
 

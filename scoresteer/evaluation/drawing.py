@@ -71,7 +71,7 @@ class Drawing:
                 decoded = self.sweep.model.decode(self.sweep.generate(point.scale, index, condition))
                 finite.append(decoded.isfinite().all())
                 images = self._checked(to_pixels(decoded.nan_to_num()))
-                if (previewed := torch.isin(index, self.layout)).any():
+                if (previewed := torch.isin(index, self.layout) | (index == 0)).any():  # 0 fills the gaps
                     shown.append((images[previewed].cpu(), index[previewed]))
                 followed = self.asked.adherence(index, images, condition)
                 draws = dict(zip(("features", "logits"), self.features.extract(images), strict=True))

@@ -23,6 +23,7 @@ class Estimate:
     value: float
     influence: Tensor
     floor: float = 0.0  # a variance that the influences cannot show
+    doubt: float = 0.0  # a systematic error, which cancels as far as two estimates share it
 
     @classmethod
     def mean(cls, values: Tensor) -> "Estimate":
@@ -34,7 +35,8 @@ class Estimate:
         return replace(cls.mean(hits), floor=2 / len(hits) ** 2)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        return Estimate(self.value - other.value, self.influence - other.influence, self.floor + other.floor)
+        floor, doubt = self.floor + other.floor, self.doubt - other.doubt
+        return Estimate(self.value - other.value, self.influence - other.influence, floor, doubt)
 
     def within(self, strata: Tensor) -> "Estimate":
         """For samples drawn in fixed numbers per class, `strata` (n,): they vary only within it."""
@@ -47,7 +49,9 @@ class Estimate:
     def error(self, strata: Tensor | None = None) -> float:
         """The standard error."""
         values = self.influence if strata is None else self.within(strata).influence
-        return math.sqrt((values.var().item() / len(values) if len(values) > 1 else 0) + self.floor)
+        return math.sqrt(
+            (values.var().item() / len(values) if len(values) > 1 else 0) + self.floor + self.doubt**2
+        )
 
 
 @dataclass(frozen=True)

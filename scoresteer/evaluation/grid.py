@@ -4,6 +4,7 @@ import json
 import math
 import time
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from scoresteer.evaluation.features import Features, load_features
 from scoresteer.evaluation.ledger import Ledger, saved
 from scoresteer.evaluation.progress import Poll, carry_on
 from scoresteer.evaluation.reference import reference
-from scoresteer.evaluation.search import round_size, survivors
+from scoresteer.evaluation.search import next_size, survivors
 from scoresteer.networks.weights import digest
 from scoresteer.records.result import Cell, Point, Protocol, Result
 from scoresteer.settings.evaluation import Evaluation, no_such_average
@@ -26,6 +27,7 @@ from scoresteer.settings.steering import METHODS
 from scoresteer.steering.sweep import Sweep
 
 MOST_CELLS = 1000
+PIECE = 2048  # samples per rank that a search draws between saves
 NO_IMAGES = "Evaluation scores images, and this data holds arrays. Draw samples, and score them yourself."
 
 
@@ -53,10 +55,10 @@ class Grid:
 
         The axes of steps, intervals and averages need `variants`.
         """
-        drawing = Drawing(self.data, self.features, self.settings, self.poll, sweep, variants)
         result = ranks.first(lambda: self._open(sweep, folder, step, variants))
         if not result.to_do:
             return result if result.complete else ranks.first(lambda: saved(result, folder))
+        drawing = Drawing(self.data, self.features, self.settings, self.poll, sweep, variants)
         real: Any = reference(self.data, self.features, self.count, self.poll)
         ledger = Ledger(result, folder, drawing, real)
         if self.settings.search:
@@ -131,7 +133,7 @@ class Grid:
         cells: dict[Point, Cell] = {}
         alive, n = result.points, 0
         while n < result.protocol.n:
-            n = max(round_size(len(alive), result.protocol.n), min(2 * n, result.protocol.n))
+            n = next_size(len(alive), n, result.protocol.n, ledger.drawing.asked.period)
             for point in alive:
                 cells[point] = self._grow(ledger, point, n, cells[point].seconds if point in cells else 0)
             alive = ranks.first(partial(_halve, ledger, alive, n))
@@ -140,8 +142,9 @@ class Grid:
     def _grow(self, ledger: Ledger, point: Point, n: int, seconds: float) -> Cell:
         """The cell at n samples, of which only those that earlier rounds did not draw are drawn."""
         start = time.perf_counter() - seconds
-        if (have := ranks.first(lambda: len(ledger.drawn(point).get("features", ())))) < n:
-            ranks.first(partial(ledger.extend, point, ledger.drawing(point, have, n)))
+        have, piece = ranks.first(lambda: max(ledger.pieces(point), default=0)), PIECE * ranks.count()
+        for first, stop in pairwise([*range(have, n, piece), n]):
+            ranks.first(partial(ledger.keep, point, stop, ledger.drawing(point, first, stop)))
         return ranks.first(lambda: ledger.score(point, ledger.drawn(point), n, time.perf_counter() - start))
 
 

@@ -2,16 +2,15 @@
 
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from scoresteer.evaluation.drawing import ADHERENCE, Drawing, Draws
 from scoresteer.evaluation.estimates import Estimate
 from scoresteer.evaluation.reference import Reference
+from scoresteer.evaluation.search import extrapolated
 from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.files import atomic, write_json
 from scoresteer.records.result import RESULT_VERSION, Cell, Gap, Point, Result
@@ -31,11 +30,10 @@ class Ledger:
         measured = self.real.measure(features, logits, labels, self.drawing.features.knows_classes)
         for name in (name for name in draws if name.startswith(ADHERENCE)):
             measured.estimates[name.removeprefix(ADHERENCE)] = Estimate.mean(draws[name][:n]).within(labels)
-        scores, distance = measured.scores(), measured.estimates["distance"]
-        # Cells that a search compares early are compared by the distance that they would have at the full n.
-        expected = replace(distance, value=distance.value - measured.distance_bias * (1 - n / whole))
+        scores = measured.scores()
+        expected = extrapolated(measured.estimates["distance"], measured.distance_bias, n, whole)
         estimates = measured.estimates | {"distance": expected}
-        _write(self._influences(point, n), {name: _packed(estimate) for name, estimate in estimates.items()})
+        _write(self._influences(point, n), {name: vars(estimate) for name, estimate in estimates.items()})
         layout = self.drawing.layout
         filled = (layout >= 0) & (layout < n)
         table = draws["previews"][torch.searchsorted(draws["previewed"], layout * filled)]
@@ -45,8 +43,8 @@ class Ledger:
 
     def estimates(self, point: Point, n: int) -> dict[str, Estimate]:
         """Those that `score` saved. Format 1 saved none."""
-        stored = _read(self._influences(point, n))
-        return {name: Estimate(row[0].item(), row[2:], row[1].item()) for name, row in stored.items()}
+        path = self._influences(point, n)
+        return {name: Estimate(**fields) for name, fields in _read(path).items()} if path.exists() else {}
 
     def add(self, *cells: Cell) -> Result:
         """Pair every cell with the best, each on the samples that it has, and save the result."""
@@ -65,20 +63,30 @@ class Ledger:
         shutil.rmtree(self.beside / "draws", ignore_errors=True)
         return result
 
+    def pieces(self, point: Point) -> dict[int, Path]:
+        """What a search has drawn so far, in this job or in one that was cut short, by where each ends."""
+        paths = (self.beside / "draws" / self.result.weights / point.stem).glob("*.pt")
+        return dict(sorted((int(path.stem), path) for path in paths))
+
+    def keep(self, point: Point, stop: int, draws: Draws) -> None:
+        _write(self.beside / "draws" / self.result.weights / point.stem / f"{stop}.pt", draws)
+
     def drawn(self, point: Point) -> Draws:
-        """What a search has drawn so far, in this job or in one that was cut short."""
-        return _read(self._draws(point))
-
-    def extend(self, point: Point, more: Draws) -> None:
-        before = self.drawn(point)
-        joined = {name: torch.cat([before[name], more[name]]) for name in before.keys() & more.keys()}
-        _write(self._draws(point), before | more | joined)
-
-    def _draws(self, point: Point) -> Path:
-        return self.beside / "draws" / f"{self.result.weights}-{point.stem}.safetensors"
+        """The pieces joined, holding only one of them at a time beside the whole."""
+        pieces, shown, draws, start = self.pieces(point), [], {}, 0
+        for stop, path in pieces.items():
+            if "previews" in (piece := _read(path)):
+                shown.append((piece.pop("previews"), piece.pop("previewed")))
+            for name, part in piece.items():
+                if name not in draws:
+                    draws[name] = part.new_empty(max(pieces), *part.shape[1:])
+                draws[name][start:stop] = part
+            start = stop
+        draws["previews"], draws["previewed"] = map(torch.cat, zip(*shown, strict=True))
+        return draws
 
     def _influences(self, point: Point, n: int) -> Path:
-        return self.beside / "influences" / f"{self.result.weights}-{point.stem}-n-{n}.safetensors"
+        return self.beside / "influences" / f"{self.result.weights}-{point.stem}-n-{n}.pt"
 
 
 def saved(result: Result, folder: Path) -> Result:
@@ -87,14 +95,10 @@ def saved(result: Result, folder: Path) -> Result:
     return result
 
 
-def _packed(estimate: Estimate) -> Tensor:
-    return torch.cat([estimate.influence.new_tensor([estimate.value, estimate.floor]), estimate.influence])
-
-
-def _write(path: Path, tensors: dict[str, Tensor]) -> None:
+def _write(path: Path, values: dict[str, Any]) -> None:
     with atomic(path) as file:
-        file.write(safetensors.torch.save(tensors))
+        torch.save(values, file)
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    return safetensors.torch.load_file(path) if path.exists() else {}
+def _read(path: Path) -> dict[str, Any]:
+    return torch.load(path, weights_only=True)

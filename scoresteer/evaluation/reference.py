@@ -61,18 +61,29 @@ class Reference:
         parts = [(x @ self.probe[:-1] + self.probe[-1]).float().cpu() for x in blocks(features, self.probe)]
         return torch.cat(parts)
 
-    def measure(self, features: Tensor, logits: Tensor, labels: Tensor, knows_classes: bool) -> Measured:
-        """Every metric of one set of images. `labels` (n,) are those asked for, with -1 for none."""
+    def measure(
+        self,
+        features: Tensor,
+        logits: Tensor,
+        labels: Tensor,
+        knows_classes: bool,
+        strata: Tensor | None = None,
+    ) -> Measured:
+        """Every metric of one set of images. `labels` (n,) are those asked for, with -1 for none.
+
+        `strata` are the groups whose sizes were fixed in advance: by default, the labels.
+        """
+        strata = labels if strata is None else strata
         distance, std = frechet_distance(features, self.mean, self.root), None
-        estimates = {"distance": distance.within(labels)} | self._by_pairs(features, labels)
+        estimates = {"distance": distance.within(strata)} | self._by_pairs(features, strata)
         judged = self.class_logits(features, logits, knows_classes)
         if (scored := logits if logits.shape[1] else judged).shape[1]:
             score, std = inception_score(scored)
-            estimates["score"] = score.within(labels)
+            estimates["score"] = score.within(strata)
         if (known := labels >= 0).any() and judged.shape[1]:
             hits = judged.argmax(1).cpu() == labels
-            estimates["agreement"] = Estimate.share(hits[known]).within(labels[known])
-        return Measured(estimates, frechet_bias(distance.value, features, self.mean, self.root, labels), std)
+            estimates["agreement"] = Estimate.share(hits[known]).within(strata[known])
+        return Measured(estimates, frechet_bias(distance.value, features, self.mean, self.root, strata), std)
 
     def scores(self, features: Tensor, logits: Tensor, labels: Tensor, knows_classes: bool) -> Scores:
         return self.measure(features, logits, labels, knows_classes).scores()

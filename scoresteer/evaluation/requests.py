@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -23,8 +24,10 @@ class Requests:
     condition: Callable[[Tensor], Condition]  # of the samples with these indices
     # (indices, their uint8 images, their condition) -> (B,) figures of how well it was followed
     adherence: Callable[[Tensor, Tensor, Condition], dict[str, Tensor]] = lambda *_: {}
+    period: int = 1  # the classes are balanced in any multiple of this many first samples
 
 
+@lru_cache(1)  # it decodes n images, and every variant of a grid asks again
 def _real(data: RealData, n: int) -> tuple[Tensor, Tensor]:
     """The indices and labels of n random real samples."""
     real = choose(data.info.count, n)
@@ -41,7 +44,7 @@ def requests(data: RealData, wanted: tuple[str, ...], n: int, classes: Sequence[
     if wanted == ("label",):
         judged = class_indices(classes or data.info.classes, data.info.classes)
         own = torch.arange(n) % len(judged)
-        return Requests(judged[own], lambda index: own[index])
+        return Requests(judged[own], lambda index: own[index], period=len(judged))
     real, labels = _real(data, n)
 
     def condition(index: Tensor) -> Condition:

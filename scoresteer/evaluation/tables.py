@@ -83,8 +83,9 @@ def verdict(result: Result) -> str:
     return " ".join(sentences)
 
 
-def _against(basis: Basis) -> str:
-    real = f"{basis.reference_count:,} real images" if basis.reference_count else "published statistics"
+def _against(basis: Basis, published: bool = False) -> str:
+    images = [f"{basis.reference_count:,} real images"] * bool(basis.reference_count)
+    real = " and ".join(["published statistics"] * published + images)
     return f"against {real}, with {basis.features} features. ± is a 95% interval"
 
 
@@ -139,7 +140,7 @@ def terminal_table(result: Result) -> Group:
 def scored_table(scored: Scored) -> Group:
     figures, basis = _figures(scored.protocol, [scored]), scored.protocol
     table = _table({"figure": list(figures), "value": [entry for (entry,) in figures.values()]})
-    note = f"{basis.n:,} images of {'x'.join(map(str, scored.shape))} {_against(basis)}."
+    note = f"{basis.n:,} images of {'x'.join(map(str, scored.shape))} {_against(basis, scored.published)}."
     if (bias := scored.distance_bias or 0) > 0:
         note += f" About {bias:.2f} of the {basis.names[0]} is the bias at this n."
     return Group(table, "", Text(note, "dim"))

@@ -19,7 +19,8 @@ from scoresteer.launch.tasks import build_model, task_of
 from scoresteer.networks import checkpoints
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, trained_state
-from scoresteer.records.result import Cell, Result, standing
+from scoresteer.records.choosing import winner
+from scoresteer.records.result import Result
 from scoresteer.records.run import Run, check_version
 from scoresteer.settings.evaluation import Sampling, no_such_average
 from scoresteer.settings.model import Signature
@@ -59,27 +60,14 @@ class Opened:
         return task_of(self.config).sweep(self.config, self.model, settings)
 
     def winner(self, sweep: Sweep, fixed: Mapping[str, Any]) -> dict[str, Any]:
-        """The scale, the strength and each other axis of the best cell that is nearest to the `fixed` ones.
-
-        It comes from the largest evaluation of this kind of guidance that is nearest to this step.
-        """
-
-        def usable(result: Result) -> list[Cell]:
-            free = {"interval": None} if "interval" in result.protocol.axes else {}
-            alike = result.complete and result.protocol.method == json.loads(json.dumps(sweep.method | free))
-            return [cell for cell in result.cells if alike and cell.ema in (None, *self.lengths)]
-
-        def mismatch(cell: Cell) -> list[float]:
-            pairs = [(getattr(cell, axis), value) for axis, value in fixed.items()]
-            return [abs(a - b) if isinstance(a, int | float) else a != b for a, b in pairs]
-
-        if not (results := list(filter(usable, self.results))):
-            return {}
-        result = min(
-            results, key=lambda r: (abs(r.step - self.step), -r.protocol.n, -len(r.cells), -r.updated)
-        )
-        best = min(usable(result), key=lambda cell: (mismatch(cell), standing(cell)))
-        return {axis: getattr(best, axis) for axis in ("scale", "strength", *result.protocol.axes)}
+        """The axes of the best evaluated cell of this kind of guidance, nearest to the `fixed` values."""
+        steps = (self.config.evaluation if self.config else Sampling()).steps
+        usual = {
+            "steps": steps,
+            "interval": sweep.method.get("interval"),
+            "ema": next(iter(self.lengths), None),
+        }
+        return winner(self.results, sweep.method, self.step, usual, self.lengths, fixed)
 
 
 def load(

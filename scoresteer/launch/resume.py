@@ -93,7 +93,8 @@ def take_over(
     }
     write_json(run.identity, identity)
     write_text(run.config, config.yaml())
-    trusted.keep(config.plain()["model"], run.path)
+    if not step:  # a resume must not overwrite the code that the run began with
+        trusted.keep(config.plain()["model"], run.path)
     run.rewind(step)
     if step:
         log.info("Resuming from step %d.", step)

@@ -1,10 +1,12 @@
 """Writing a model's samples to a folder."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +22,9 @@ from scoresteer.files import write_json
 from scoresteer.launch.adapting import PICTURES, open_stack, read_pictures
 from scoresteer.launch.loading import Opened
 from scoresteer.launch.steering import sweep_of
-from scoresteer.launch.writers import BATCH, as_batch, as_npz, as_pngs
+from scoresteer.launch.writers import BATCH, as_npz, as_pngs
 from scoresteer.networks.own import makes_arrays
+from scoresteer.networks.weights import digest
 from scoresteer.pixels import to_pixels
 from scoresteer.records.result import Point
 from scoresteer.settings.evaluation import Sampling
@@ -65,7 +68,6 @@ def write_samples(
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
     choices = _choices(sweep, asked, scale, read_pictures(adapted, asked))
 
-    _draw(sweep, settings, scale, choices, out, npz)
     summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
     summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
     summary |= {"ema": point.ema or next(iter(opened.lengths), None), "cell": point.name}
@@ -75,6 +77,7 @@ def write_samples(
     }
     if adapted:
         summary |= {"adapters": list(adapters), "strength": strength}
+    _draw(sweep, settings, summary, choices, out, npz)
     if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
         summary["figures"] = pooled(results)
     if ranks.rank() == 0:
@@ -83,21 +86,34 @@ def write_samples(
 
 
 def _draw(
-    sweep: Sweep, settings: Sampling, scale: float, choices: dict[str, Tensor], out: Path, npz: bool
+    sweep: Sweep,
+    settings: Sampling,
+    summary: dict[str, Any],
+    choices: dict[str, Tensor],
+    out: Path,
+    npz: bool,
 ) -> None:
     shown, n, arrays = [], settings.n, makes_arrays(sweep.model)
-    if arrays:
-        writer = as_npz(out, n, "samples", {})
-    elif npz:
-        labels = choices["label"][torch.arange(n) % len(choices["label"])] if "label" in choices else None
-        writer = as_batch(out, n, labels, sweep.classes)
-    else:
-        writer = as_pngs(out, n)
+    chunk = settings.batch_size or fitting_batch(sweep.model)
+
+    def draw(index: Tensor) -> Tensor:
+        condition = {key: values[index % len(values)] for key, values in choices.items()} or None
+        decoded = sweep.model.decode(sweep.generate(summary["scale"], index, condition))
+        return (decoded.float() if arrays else to_pixels(decoded)).cpu()
+
+    writer = as_pngs(draw, out, n)
+    if arrays or npz:
+        job = repr([summary, digest(sweep.model.state_dict()), digest(choices), chunk, ranks.count()])
+        others = {}
+        if "label" in choices:
+            others = {
+                "arr_1": np.resize(choices["label"].numpy(), n),
+                "classes": np.array(sweep.classes, str),
+            }
+        writer = as_npz(draw, out, n, ranks.first(hashlib.sha256(job.encode()).hexdigest)[:16], others)
     with writer as write, torch.no_grad():
-        for index in in_step(n, settings.batch_size or fitting_batch(sweep.model), carry_on, "Sampling"):
-            condition = {key: values[index % len(values)] for key, values in choices.items()} or None
-            decoded = sweep.model.decode(sweep.generate(scale, index, condition))
-            write(index, samples := (decoded.float() if arrays else to_pixels(decoded)).cpu())
+        for index in in_step(n, chunk, carry_on, "Sampling"):
+            samples = write(index)
             if not arrays and index[0] < ON_SHEET:
                 shown.append(samples[index < ON_SHEET])
     if parts := [part for rank in ranks.gather(shown) for part in rank]:

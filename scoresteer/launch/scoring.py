@@ -1,6 +1,7 @@
 """The metrics of any set of images against another, or against published statistics."""
 
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.datamodules.imagesets import ImageSet, Size
+from scoresteer.datamodules.labels import class_indices
 from scoresteer.datamodules.npz import Archive
 from scoresteer.errors import UserError
 from scoresteer.evaluation.features import Features, load_features
@@ -24,6 +26,7 @@ from scoresteer.records.run import Run
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Judging
 
+log = logging.getLogger(__name__)
 Statistics = dict[str, Tensor]  # mu (D,) and sigma (D, D)
 
 
@@ -63,12 +66,15 @@ def score_images(
         basis = Basis(
             features=features.name,
             features_digest=features.digest,
-            reference=data.info.fingerprint if data and not published else digest(published),
-            reference_count=0 if published else count,
+            reference="+".join(
+                filter(None, [data and data.info.fingerprint, published and digest(published)])
+            ),
+            reference_count=count,
             n=n,
         )
-        scores = judge.scores(found["features"], found["logits"], labels, features.knows_classes)
-        return Scored(**dict(scores), images=str(images), shape=(channels, *size), protocol=basis)
+        given = found["features"], found["logits"], labels, features.knows_classes, _strata(labels)
+        about = {"images": str(images), "shape": (channels, *size), "published": bool(published)}
+        return Scored(**dict(judge.measure(*given).scores()) | about, protocol=basis)
 
     return ranks.first(measure)
 
@@ -115,8 +121,19 @@ def _labels(path: Path, samples: Any, labels: Tensor, classes: list[str]) -> Ten
         written = json.loads(summary.read_bytes())
         if (names := written.get("labels", [])) and written["n"] == len(labels):
             labels = torch.arange(len(labels)) % len(names)
-    known = {str(k): k for k in range(len(classes))} | {name: k for k, name in enumerate(classes)}
+    used = [names[label] for label in labels.unique().tolist() if label >= 0]
+    try:
+        known = class_indices(used, classes, path) if classes else {}
+    except UserError as error:
+        log.warning("There will be no label agreement. %s", error)
+        known = {}
     return torch.tensor([*(known.get(name, -1) for name in names), -1])[labels]
+
+
+def _strata(labels: Tensor) -> Tensor:
+    """Equal counts show that classes were asked for in turn. Labels drawn at random add to the errors."""
+    counts = labels.unique(return_counts=True)[1]
+    return labels if counts.max() - counts.min() <= 1 else torch.zeros_like(labels)
 
 
 def _published(path: Path) -> Statistics:

@@ -1,61 +1,63 @@
 """The forms in which `sample` writes. Every rank enters one, and writes its own share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.datamodules.npz import write_batch
 from scoresteer.evaluation.sheets import to_image
+from scoresteer.files import atomic
 
 BATCH = "samples.npz"
-Write = Callable[[Tensor, Tensor], None]  # (indices, their samples on the CPU)
+Draw = Callable[[Tensor], Tensor]  # indices -> their samples, on the CPU
 
 
 @contextmanager
-def as_pngs(out: Path, n: int) -> Iterator[Write]:
+def as_pngs(draw: Draw, out: Path, n: int) -> Iterator[Draw]:
     (folder := out / "images").mkdir(parents=True, exist_ok=True)
     digits = max(6, len(str(n - 1)))
 
-    def write(index: Tensor, images: Tensor) -> None:
+    def write(index: Tensor) -> Tensor:
         paths = [folder / f"{i:0{digits}d}.png" for i in index.tolist()]
-        list(threads.map(lambda image, path: to_image(image).save(path), images, paths))
+        list(threads.map(lambda image, path: to_image(image).save(path), images := draw(index), paths))
+        return images
 
     with ThreadPoolExecutor() as threads:
         yield write
 
 
 @contextmanager
-def as_npz(out: Path, n: int, name: str, others: Mapping[str, np.ndarray]) -> Iterator[Write]:
-    """The array `name` of samples.npz. Each rank's rows wait in a file of their own until all are done."""
-    out.mkdir(parents=True, exist_ok=True)
-    parts = [out / f".{BATCH}.{rank}.partial" for rank in range(ranks.count())]
-    layout: set[tuple[str, tuple[int, ...]]] = set()
+def as_npz(draw: Draw, out: Path, n: int, job: str, others: Mapping[str, np.ndarray]) -> Iterator[Draw]:
+    """Chunks wait in files until all are done, so the same `job` goes on from where it was stopped.
 
-    def write(index: Tensor, rows: Tensor) -> None:
-        layout.add((rows.numpy().dtype.str, tuple(rows.shape[1:])))
-        file.write(rows.numpy().tobytes())
+    Images get ADM's layout, `arr_0` of (n, H, W, 3) uint8. Anything else is the array `samples`.
+    """
+    waiting = out / f".{BATCH}.partial" / job
+
+    def write(index: Tensor) -> Tensor:
+        if (path := waiting / f"{index[0]:09d}.npy").exists():
+            return torch.from_numpy(np.load(path))
+        samples = draw(index)
+        with atomic(path) as file:
+            np.save(file, samples.numpy())
+        return samples
 
     def join() -> None:
-        [(dtype, shape)] = set().union(*layouts)
-        write_batch(out / BATCH, name, dtype, (n, *shape), parts, others)
+        paths = sorted(waiting.glob("*.npy"))
+        if np.load(paths[0]).dtype == np.uint8:
+            chunks = (np.moveaxis(x.repeat(3 // x.shape[1], 1), 1, 3) for x in map(np.load, paths))
+            write_batch(out / BATCH, "arr_0", n, chunks, others)
+        else:
+            write_batch(out / BATCH, "samples", n, map(np.load, paths), {})
+        shutil.rmtree(waiting.parent)
 
-    try:
-        with parts[ranks.rank()].open("wb") as file:
-            yield write
-        layouts = ranks.gather(layout)
-        ranks.first(join)
-    finally:
-        parts[ranks.rank()].unlink(missing_ok=True)
-
-
-@contextmanager
-def as_batch(out: Path, n: int, labels: Tensor | None, classes: Sequence[str]) -> Iterator[Write]:
-    """ADM's layout: `arr_0` is (n, H, W, 3) uint8 and `arr_1` the labels, to which `classes` gives names."""
-    others = {} if labels is None else {"arr_1": labels.numpy(), "classes": np.array(classes, str)}
-    with as_npz(out, n, "arr_0", others) as write:
-        yield lambda index, images: write(index, images.expand(-1, 3, -1, -1).movedim(1, 3))
+    yield write
+    ranks.gather(None)  # until every rank has written its share
+    ranks.first(join)

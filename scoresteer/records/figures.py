@@ -18,7 +18,7 @@ class Basis(Record):
     features: str
     features_digest: str
     reference: str
-    reference_count: int  # 0 for published statistics, which do not say
+    reference_count: int  # 0 for published statistics that come with no images
     n: int
 
     @property
@@ -72,4 +72,5 @@ class Scored(Scores):
 
     images: str
     shape: tuple[int, int, int]  # at which both sets were read
+    published: bool  # whether the distance is to published statistics
     protocol: Basis

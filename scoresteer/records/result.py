@@ -183,9 +183,8 @@ class Result(Record):
         gaps = {cell.name: self.gap(cell) for cell in self.rivals} if self.cells else {}
         return [name for name, (difference, margin) in gaps.items() if difference <= margin]
 
-    def sheet(self, folder: Path, point: Point | float, strength: float = 1.0) -> Path:
-        """The samples of one cell, or at one scale and strength."""
-        point = point if isinstance(point, Point) else Point(point, strength)
+    def sheet(self, folder: Path, point: Point) -> Path:
+        """The samples of one cell."""
         return folder / self.name / f"{point.stem}.png"
 
 

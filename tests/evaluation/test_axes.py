@@ -1,6 +1,7 @@
 """Grids over steps, intervals and averages, and searches of them."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.tables import verdict
+from scoresteer.launch.loading import open_model
 from scoresteer.lightning_modules.average import Average, exponent
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Point, Result
@@ -60,10 +62,13 @@ def test_a_resume_restores_every_average(tiny_shards, tiny_run, run_copy):
 
 def test_each_cell_equals_a_grid_of_its_own_and_sample_takes_the_winner(run_copy, tmp_path):
     axes = "--steps", "1,3", "--interval", "all", "--interval", "0.3,5", "--ema", "0.02,0.15"
+    shutil.rmtree(run_copy.evaluations)
     result = evaluate(run_copy, *axes)
     assert len({cell.distance for cell in result.cells}) >= 10
     assert len(result.cells) == 12  # scale 1 has no interval
-    alone = evaluate(run_copy, "--scales", 3, "--steps", 3, "--interval", "0.3,5", "--ema", 0.15)
+    alone = evaluate(
+        run_copy, "--scales", 3, "--steps", 3, "--interval", "0.3,5", "--ema", 0.15, "--out", tmp_path
+    )
     cells = {cell.point: cell for cell in result.cells}
     assert alone.best.distance == cells[Point(3, 1, 3, (0.3, 5), 0.15)].distance
 
@@ -76,6 +81,26 @@ def test_each_cell_equals_a_grid_of_its_own_and_sample_takes_the_winner(run_copy
     )
     held = min((c for c in result.cells if (c.scale, c.ema) == (3, 0.15)), key=lambda cell: cell.distance)
     assert sample(run_copy.path, tmp_path / "held", "--scale", 3, "--ema", 0.15)["cell"] == held.name
+
+
+def test_a_later_grid_moves_sample_only_by_beating_what_it_used(tiny_run):
+    opened = open_model(tiny_run.path, None, torch.device("cpu"))
+    sweep, first = opened.sweep(opened.config.evaluation), tiny_run.latest_result()
+
+    def choice(margin, n=13, **fixed):
+        changes = {"scale": 7, "steps": 9, "ema": 0.15, "distance": first.best.distance + margin}
+        protocol = first.protocol.model_copy(update={"axes": {"steps": [9], "ema": [0.15]}, "n": n})
+        later = first.model_copy(
+            update={
+                "protocol": protocol,
+                "cells": [first.best.model_copy(update=changes)],
+                "updated": first.updated + 1,
+            }
+        )
+        return replace(opened, results=[first, later]).winner(sweep, fixed)
+
+    assert choice(1) == choice(-1, n=500) == {"scale": first.best.scale, "strength": 1}
+    assert choice(-1) == choice(1, ema=0.15) == {"scale": 7, "strength": 1, "steps": 9, "ema": 0.15}
 
 
 def test_training_scores_the_averages_that_its_checkpoints_hold(tiny_shards, tmp_path):
@@ -141,9 +166,9 @@ class Tinted:
 
 
 def test_a_search_finds_the_grids_winner_and_draws_no_sample_twice(tiny_shards, tiny_run, tmp_path):
-    full = Tinted(tiny_shards, tiny_run, n=800, scales=range(7))(tmp_path)
-    search = Tinted(tiny_shards, tiny_run, n=800, scales=range(7), search=True)
-    search.patience = 750  # it is stopped once, in its second round
+    full = Tinted(tiny_shards, tiny_run, n=840, scales=range(7))(tmp_path)
+    search = Tinted(tiny_shards, tiny_run, n=840, scales=range(7), search=True)
+    search.patience = 800  # it is stopped once, in its second round
     with pytest.raises(KeyboardInterrupt):
         search(tmp_path)
     search.patience = float("inf")
@@ -151,8 +176,8 @@ def test_a_search_finds_the_grids_winner_and_draws_no_sample_twice(tiny_shards, 
     assert (
         len(set(search.asked))
         == len(search.asked)
-        == sum(c.dropped_at or 800 for c in found.cells)
-        < 800 * 7 / 3
+        == sum(c.dropped_at or 840 for c in found.cells)
+        < 840 * 7 / 3
     )
     assert found.complete and found.best.scale == full.best.scale == 3 and found.protocol != full.protocol
     assert found.best.figures == {k: pytest.approx(v, rel=1e-4) for k, v in full.best.figures.items()}

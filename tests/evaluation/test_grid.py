@@ -44,7 +44,7 @@ def test_a_perfect_generator_wins_from_exactly_n_balanced_requests(grid, tiny_ru
     assert result.best is perfect and perfect.distance < 0.02 * collapsed.distance
     assert (collapsed.agreement, perfect.agreement) == pytest.approx((1 / 3, 1))
     assert collapsed.score == pytest.approx(1, abs=0.01) and perfect.score > 2
-    sheet = np.asarray(Image.open(result.sheet(tmp_path, 1.0)))
+    sheet = np.asarray(Image.open(result.sheet(tmp_path, perfect.point)))
     assert sheet.reshape(3, -1, 3).mean(1).argmax(1).tolist() == [0, 1, 2] and result.rows == CLASSES
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from scoresteer.evaluation.estimates import Estimate
+from scoresteer.evaluation.metrics import frechet_bias, frechet_distance
 from scoresteer.evaluation.reference import Reference
-from scoresteer.evaluation.search import round_size, survivors
+from scoresteer.evaluation.search import extrapolated, next_size, survivors
 from scoresteer.records.figures import Z95
 from scoresteer.records.result import Point
 
@@ -72,7 +73,7 @@ def test_halving_takes_at_most_a_third_of_the_samples_even_among_equals(cells):
     distances = {Point(k): Estimate(1e-3 * k, noise[k]) for k in range(cells)}
     alive, drawn = list(distances), {}
     while max(drawn.values(), default=0) < 10_000:
-        drawn |= dict.fromkeys(alive, round_size(len(alive), 10_000))
+        drawn |= dict.fromkeys(alive, next_size(len(alive), max(drawn.values(), default=0), 10_000, 10))
         alive = survivors({point: distances[point] for point in alive})
     assert alive == [Point(0)] and sum(drawn.values()) <= cells * 10_000 / 3
 
@@ -82,3 +83,27 @@ def test_the_base_and_the_hopeless_are_dropped():
     points = [Point(1, strength=0), *map(Point, range(1, 6))]
     distances = dict(zip(points, map(Estimate, [0, 1.1, 1, 9, 9, 9], noise), strict=True))
     assert survivors(distances) == [Point(1), Point(2)]
+
+
+def test_every_round_has_every_class_equally_often():
+    assert [
+        next_size(cells, size, 10_500, 1000) for cells, size in [(7, 0), (3, 2000), (2, 4000), (1, 8000)]
+    ] == [2000, 4000, 8000, 10_500]
+
+
+@pytest.mark.parametrize("size", [40, 80, 160])
+def test_an_early_gap_covers_the_gap_at_the_full_n(size):
+    """With 64 features. The narrower cell has the smaller bias, so the raw gap misleads."""
+    spread, strata = 3 * torch.arange(1, 65).double() ** -0.5, torch.zeros(size)
+    real = torch.zeros(64).double(), spread.diag()
+
+    def cells(seed, n):
+        noise = torch.randn(n, 64, generator=torch.Generator().manual_seed(seed))
+        return [(x, frechet_distance(x, *real)) for x in (1.05 * spread * noise, 0.8 * spread * noise)]
+
+    truth = sum(b.value - a.value for (_, a), (_, b) in (cells(seed, 320) for seed in range(100))) / 100
+    raw, gaps = [], []
+    for pair in (cells(seed, size) for seed in range(100, 200)):
+        a, b = (extrapolated(d, frechet_bias(d.value, x, *real, strata), size, 320) for x, d in pair)
+        raw.append(pair[1][1] - pair[0][1]), gaps.append(b - a)
+    assert coverage(gaps, truth) >= 0.91 > coverage(raw, truth)

@@ -9,6 +9,7 @@ from PIL import Image
 import scoresteer as ss
 from scoresteer.datamodules.imagesets import ImageSet
 from scoresteer.evaluation.features import Features
+from scoresteer.pixels import to_pixels
 from scoresteer.records.figures import Scored
 from tests.support import cli, spawn
 
@@ -73,6 +74,34 @@ def test_two_ranks_write_and_score_the_same_batch(tiny_run, tmp_path):
     assert batch["arr_1"].tolist() == [0, 1, 2, 0, 1, 2, 0] and not list(tmp_path.glob("npz/.*"))
     shared = spawn("score", tmp_path / "npz", tiny_run.path, "--json", "--devices", 2).stdout
     assert Scored(**json.loads(shared)).figures == close(score(tmp_path / "npz", tiny_run.path).figures)
+
+
+def test_a_stopped_batch_goes_on(tiny_run, tmp_path, monkeypatch):
+    options, drawn = ["--n", 9, "--batch-size", 3, "--npz"], []
+    cli("sample", tiny_run.path, "--out", tmp_path / "whole", *options)
+
+    def fragile(x):
+        drawn.append(len(x))
+        return to_pixels(x * (torch.nan if len(drawn) == 3 else 1))
+
+    monkeypatch.setattr("scoresteer.launch.sampling.to_pixels", fragile)
+    with pytest.raises(ss.UserError, match="NaN"):
+        cli("sample", tiny_run.path, "--out", tmp_path / "parts", *options)
+    cli("sample", tiny_run.path, "--out", tmp_path / "parts", *options)
+    whole, parts = (np.load(tmp_path / name / "samples.npz")["arr_0"] for name in ("whole", "parts"))
+    assert len(drawn) == 4 and (whole == parts).all()
+
+
+def test_labels_are_matched_by_name_even_if_the_names_are_numbers(colours, tmp_path):
+    labels = np.arange(30) % 3
+    images = (pixels(30) // 4 + 150 * np.eye(3)[labels][:, None, None]).astype(np.uint8)
+    np.savez(tmp_path / "real.npz", images, labels + 1)
+    np.savez(tmp_path / "fake.npz", images, 2 - labels, classes=["3", "2", "1"])
+    assert score(tmp_path / "fake.npz", tmp_path / "real.npz").agreement == 1
+    np.savez(tmp_path / "uneven.npz", images[[0, *range(1, 30, 3)]], labels[[0, *range(1, 30, 3)]] + 1)
+    np.savez(tmp_path / "plain.npz", images[[0, *range(1, 30, 3)]])
+    uneven, plain = (score(tmp_path / name, tmp_path / "real.npz") for name in ("uneven.npz", "plain.npz"))
+    assert uneven.distance_error == plain.distance_error  # such labels were not fixed in advance
 
 
 def test_every_form_of_the_same_images_scores_the_same(colours, tmp_path):
