@@ -1,5 +1,6 @@
 """What evaluation needs of real data."""
 
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 
 
-class RealData(Protocol):
+class RealData(Hashable, Protocol):
     """Random access to a training set, as `ShardDataModule` gives it."""
 
     @property

@@ -83,8 +83,11 @@ def _curves(plot: Axes, places: dict[Point, tuple[float, float, float]], best: P
     for k, variant in enumerate(variants):
         line = [place for point, place in places.items() if point.variant == variant]
         colour, label = (COLOURS[k], variant or "the default") if k < len(COLOURS) else ("#d1d5db", None)
-        style = {"color": colour, "label": label, "zorder": 2 - k / len(variants)}
-        plot.errorbar(*zip(*line, strict=True), fmt="o-", markersize=4, capsize=2, **style)
+        xs, ys, margins = zip(*line, strict=True)
+        layer = 2 - k / len(variants)
+        plot.errorbar(
+            xs, ys, margins, fmt="o-", markersize=4, capsize=2, color=colour, label=label, zorder=layer
+        )
     for point, (x, y, _) in places.items():
         if labelled and point.variant == best.variant:
             plot.annotate(f"{point.scale:g}", (x, y), xytext=(6, 5), textcoords="offset points")
@@ -97,7 +100,7 @@ def _curves(plot: Axes, places: dict[Point, tuple[float, float, float]], best: P
 
 def _gaps(result: Result) -> Picture:
     plot, best = axes("scale", f"{result.protocol.names[0]} above the best"), result.best
-    places = {c.point: (c.scale, *((0, 0) if c is best else result.gap(c))) for c in result.cells}
+    places = {c.point: (c.scale, *result.gap(c)) for c in result.cells} | {best.point: (best.scale, 0.0, 0.0)}
     plot.axhline(0, color=ORANGE, linewidth=0.8)
     _curves(plot, places, best.point, labelled=False)
     return picture(plot, "Gaps: a bar that reaches the line is a tie")

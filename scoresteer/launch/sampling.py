@@ -129,7 +129,7 @@ def _settle(
     sweep = sweep_of(opened, how, settings, device)
     fixed = {axis: value for axis, value in cell.items() if value is not None}
     fixed |= {axis: getattr(settings, axis) for axis in SOLVING if changes.get(axis)}
-    point = {"scale": sweep.usual} | opened.winner(sweep, fixed) | fixed
+    point: dict[str, Any] = {"scale": sweep.usual} | opened.winner(sweep, fixed) | fixed
     chosen = settings.model_copy(update={axis: point[axis] for axis in SOLVING if axis in point})
     if chosen != settings or "ema" in point:
         sweep = sweep_of(opened.at(point.get("ema")), how, chosen, device)

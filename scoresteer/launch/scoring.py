@@ -67,13 +67,17 @@ def score_images(
             features=features.name,
             features_digest=features.digest,
             reference="+".join(
-                filter(None, [data and data.info.fingerprint, published and digest(published)])
+                filter(None, [data and data.info.fingerprint, digest(published) if published else None])
             ),
             reference_count=count,
             n=n,
         )
         given = found["features"], found["logits"], labels, features.knows_classes, _strata(labels)
-        about = {"images": str(images), "shape": (channels, *size), "published": bool(published)}
+        about: dict[str, Any] = {
+            "images": str(images),
+            "shape": (channels, *size),
+            "published": bool(published),
+        }
         return Scored(**dict(judge.measure(*given).scores()) | about, protocol=basis)
 
     return ranks.first(measure)

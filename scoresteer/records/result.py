@@ -127,10 +127,11 @@ class Result(Record):
     def points(self) -> list[Point]:
         """The grid, in the order that changes the model least often. CFG at scale 1 has no interval."""
         axes, cfg = self.protocol.axes, self.protocol.method["name"] == "cfg"
-        outer = (axes.get(name, [None]) for name in ("ema", "steps", "interval"))
+        outer: list[Any] = [axes.get(name, [None]) for name in ("ema", "steps", "interval")]
+        outer += [self.strengths, self.scales]
         points = (
             Point(scale, strength, steps, tuple(levels) if levels and not (cfg and scale == 1) else None, ema)
-            for ema, steps, levels, strength, scale in product(*outer, self.strengths, self.scales)
+            for ema, steps, levels, strength, scale in product(*outer)
         )
         return list(dict.fromkeys(points))
 

@@ -67,7 +67,7 @@ class Judging(Section):
     def changed(self, changes: dict[str, Any]) -> Self:
         """With these keys. Other features leave behind the weights, which are another network's."""
         other = changes.get("features", self.features) != self.features
-        return type(self)(**self.model_dump() | ({"weights": None} if other else {}) | changes)
+        return self.given(self.model_dump() | ({"weights": None} if other else {}) | changes)
 
 
 class Evaluation(Judging, Sampling):
