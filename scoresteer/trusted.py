@@ -31,34 +31,44 @@ def _copy(digest: str) -> Path:
     return platformdirs.user_state_path("scoresteer") / "trusted" / f"{digest}.py"
 
 
-def is_trusted(network: str, digest: str | None) -> bool:
+def _is_trusted(network: str, digest: str | None) -> bool:
     copy = _copy(str(digest))
     return copy.is_file() and _digest(copy.read_bytes(), _parts(network)[1]) == digest
+
+
+def _source(path: Path) -> bytes:
+    if not path.is_file():
+        raise UserError(f"The network file {path} does not exist. Check its path.")
+    return path.read_bytes()
+
+
+def digest_of(network: str) -> str:
+    path, name = _parts(network)
+    return _digest(_source(path), name)
 
 
 def trust(network: str) -> str:
     """Let the models that were trained with `file.py:Class`, as it now is, run it. Returns its digest."""
     path, name = _parts(network)
-    if not path.is_file():
-        raise UserError(f"The network file {path} does not exist. Check its path.")
-    if not is_trusted(network, digest := _digest(source := path.read_bytes(), name)):
+    if not _is_trusted(network, digest := _digest(source := _source(path), name)):
         with atomic(_copy(digest)) as file:
             file.write(source)
     return digest
 
 
-def _checked(network: str, digest: str | None) -> Path:
-    if not is_trusted(network, digest):
+def checked(network: str, digest: str | None, folder: Path = Path("FOLDER")) -> Path:
+    """The trusted copy. `folder` is the run or export, where that is known."""
+    if not _is_trusted(network, digest):
         raise UserError(
             f"This model's network is Python code that you have not trusted. Read {KEPT} in its run or "
-            f"export, and if it is safe run `scoresteer trust FOLDER/{KEPT}:{_parts(network)[1]}`."
+            f"export, and if it is safe run `scoresteer trust {folder / KEPT}:{_parts(network)[1]}`."
         )
     return _copy(str(digest))
 
 
 def load(network: str, digest: str | None) -> Any:
     """What `file.py:name` defined when it had this digest. The file itself is never read."""
-    copy, (path, name), module = _checked(network, digest), _parts(network), f"scoresteer_network_{digest}"
+    copy, (path, name), module = checked(network, digest), _parts(network), f"scoresteer_network_{digest}"
     if module not in sys.modules:  # registered, as dataclasses and torch.compile look modules up by name
         spec: Any = importlib.util.spec_from_file_location(module, copy)
         sys.modules[module] = importlib.util.module_from_spec(spec)
@@ -77,7 +87,7 @@ def keep(model: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Copy the code of a config's `model` section, if any, to `folder`. Returns a section that names it."""
     if not (network := model.get("network")):
         return model
-    source = _checked(network, model["digest"]).read_bytes()
+    source = checked(network, model["digest"]).read_bytes()
     with atomic(folder / KEPT) as file:
         file.write(source)
     return model | {"network": f"{KEPT}:{_parts(network)[1]}"}

@@ -56,8 +56,7 @@ class ArrayDataModule(StreamingDataModule):
         if len({tuple((role, part.shape[1:]) for role, part in s.items()) for s in splits.values()}) > 1:
             raise UserError(f"The held-out arrays of {path} must have the training ones' kinds and shapes.")
         classes = sorted_classes(label for label in train.get("label", ()) if label is not None)
-        axes = (0, *range(2, train["sample"].ndim))
-        center, spread = train["sample"].mean(axes, np.float64), train["sample"].std(axes, np.float64)
+        center, spread = _moments(train["sample"], path)
         content = hashlib.sha256()
         for name, split in splits.items():
             labels = split.get("label", [None] * len(split["sample"]))
@@ -77,8 +76,8 @@ class ArrayDataModule(StreamingDataModule):
             conditions=conditions,
             vector_dim=train["vector"].shape[1] if "vector" in conditions else 0,
             fingerprint=key_of(content.hexdigest(), classes),
-            center=_rounded(center),
-            spread=_rounded(spread),
+            center=tuple(center.tolist()),
+            spread=tuple(spread.tolist()),
         )
 
     def _conditions(self, path: Path, found: list[str]) -> tuple[str, ...]:
@@ -100,16 +99,27 @@ def _checked(arrays: dict[str, np.ndarray], path: Path) -> dict[str, np.ndarray]
         raise UserError(f"The samples of {path} are {samples.dtype} {samples.shape}. Save numbers, (N, ...).")
     if not (finite := np.isfinite(samples).reshape(len(samples), -1).all(1)).all():
         raise UserError(f"Sample {finite.argmin()} of {path} holds NaN or infinity. Mend or remove it.")
+    if (labels := arrays.get("label")) is not None and labels.dtype.kind == "f" and (labels % 1 != 0).any():
+        raise UserError(f"The labels of {path} are not whole numbers. Call a continuous condition `vectors`.")
     conditions = {role: np.asarray(part) for role, part in conditions_of(arrays, len(samples), path).items()}
     return {"sample": samples[:, None] if samples.ndim == 1 else samples} | conditions
 
 
-def _rounded(values: np.ndarray) -> tuple[float, ...]:
-    """To float32, which hides the order of summation: a resumed run must find the same numbers."""
-    return tuple(values.astype(np.float32).tolist())
+def _moments(samples: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and deviation in float32, which hides the order of summation from a resumed run."""
+    axes = (0, *range(2, samples.ndim))
+    center, varies = samples.mean(axes, np.float64).astype(np.float32), samples.max(axes) != samples.min(axes)
+    spread = (varies * samples.std(axes, np.float64)).astype(np.float32)
+    if (blurred := varies & ~(100 * np.spacing(abs(center)) < spread)).any():
+        k = blurred.argmax()
+        raise UserError(
+            f"Coordinate {k} of {path} is {center[k]:g} ± {spread[k]:g}, which float32 cannot resolve. "
+            "Subtract its offset first."
+        )
+    return center, spread
 
 
 def _standardised(samples: np.ndarray, center: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """A constant coordinate has no spread. It becomes 0, and comes back exactly."""
-    center, spread = (np.reshape(_rounded(v), (-1, *[1] * (samples.ndim - 2))) for v in (center, spread))
+    center, spread = (values.reshape(-1, *[1] * (samples.ndim - 2)) for values in (center, spread))
     return ((samples - center) / np.where(spread > 0, spread, np.inf)).astype(np.float32)

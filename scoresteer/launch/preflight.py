@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.launch.config import BUNDLED, Config
+from scoresteer.launch.config import BUNDLED, Config, build_config, read_keys
 from scoresteer.records.run import Run
 from scoresteer.settings.finetuning import NO_DATA
 
@@ -47,16 +47,31 @@ def _for_arrays(config: Config) -> Config:
 
 
 def _with_network(config: Config, run: Run, network: str) -> Config:
-    """A config with a digest, as a run's own has, keeps that version of the code whatever the file is now."""
+    """The code is the file as it now is, unless the run's own config asks for the code that it began with."""
     if config.task != "dsm":
         raise UserError(f"The task {config.task!r} takes its network from `base`. Leave out model.network.")
-    digest = config.model.digest
-    if not trusted.is_trusted(network, digest):
-        digest = trusted.trust(network)
-    earlier = run.describe()["config"]["model"].get("digest") if run.checkpoints() else None
-    if {config.model.digest, earlier} - {None, digest}:
+    if (run.path / trusted.KEPT).exists() and not run.identity.exists():
         raise UserError(
-            f"{network} has changed since this run began. To go on with the code that it had, train with "
-            f"the run's own config.yaml; for the new code, choose a new --out and set model.digest=null."
+            f"{run.path} holds a {trusted.KEPT} that a run would overwrite. Choose another --out."
         )
-    return config.model_copy(update={"model": config.model.model_copy(update={"digest": digest})})
+    started, asked = bool(run.checkpoints()), config.model
+    own = Config(**run.describe()["config"]).model if started else None
+    if not started and run.frozen.exists():
+        own = build_config(read_keys(str(run.frozen))).model
+    if own and (own.network, own.digest) == (network, asked.digest):
+        if not Path(network.rpartition(":")[0]).exists() or trusted.digest_of(network) != own.digest:
+            trusted.checked(network, own.digest, run.path)
+            return config
+    elif own and started:
+        if trusted.digest_of(network) != own.digest:
+            raise UserError(
+                f"{network} is not the code that this run began with. To go on with that, train with "
+                f"{run.config}; for this code, choose a new --out."
+            )
+        asked = asked.model_copy(update={"network": own.network})  # the same code, wherever it now lies
+    elif asked.digest not in (None, trusted.digest_of(network)):
+        raise UserError(
+            f"{network} is not the code of model.digest. Set model.digest=null to train it, or name the "
+            f"{trusted.KEPT} of the run that this config came from."
+        )
+    return config.model_copy(update={"model": asked.model_copy(update={"digest": trusted.trust(network)})})

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,13 @@ from scoresteer.launch.slurm import plain_name
 MOST_RUNS = 1000  # SLURM's default limit on an array
 
 
-def expand(keys: dict[str, Any], out: Path) -> dict[Path, Config]:
-    """The folder and config of each run: every combination of the swept keys, or `out` alone."""
-    swept = {key: values for key, values in keys.items() if _is_swept(key, values)}
+def expand(keys: dict[str, Any], out: Path, typed: Collection[str] = ()) -> dict[Path, Config]:
+    """The folder and config of each run: every combination of the swept keys, or `out` alone.
+
+    A network's own arguments have no known types, so only a list `typed` as an override sweeps one.
+    """
+    able = (key for key in keys if key in typed or not key.startswith("model.arguments."))
+    swept = {key: keys[key] for key in able if _is_swept(key, keys[key])}
     if not swept:
         return {out: build_config(keys)}
     for key, values in swept.items():

@@ -125,7 +125,7 @@ def test_wandb_has_the_run_folders_curves_tables_and_images(mirrored):
     ]
     assert [[c.scale, c.distance] for c in result.cells] in [[row[:2] for row in table] for table in tables]
     images = {path.read_bytes() for path in folders[1].glob("files/media/images/**/*.png")}
-    assert images >= {result.sheet(run.evaluations, scale).read_bytes() for scale in result.scales}
+    assert images >= {result.sheet(run.evaluations, cell.point).read_bytes() for cell in result.cells}
 
 
 def test_every_panel_of_the_dashboard_finds_its_data(mirrored):

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import scoresteer as ss
+from scoresteer.lightning_modules.average import exponent
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from tests.support import cli
@@ -60,6 +61,15 @@ def test_a_run_opens_exports_resumes_and_evaluates(name):
     before, after = map(checkpoints.read, ("alone.pt", run.checkpoint(9)))
     for key, value in before["weights"].items():
         torch.testing.assert_close(after["weights"][key], value)
+    lag, expected = (
+        {key: stored["ema"][key] - value for key, value in before["weights"].items()}
+        for stored in (after, before)
+    )
+    decay = (8 / 9) ** (exponent(before["config"]["ema"]["length"]) + 1)
+    torch.testing.assert_close(
+        lag, {key: decay * value for key, value in expected.items()}, atol=1e-6, rtol=0
+    )
+    assert max(value.abs().max() for value in lag.values()) > 3e-6
     assert {value.item() for key, value in after["optimizer"].items() if key.endswith(":step")} == {9}
     assert after["optimizer"].keys() == before["optimizer"].keys()
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -13,6 +14,7 @@ import scoresteer as ss
 from scoresteer.launch.config import Config
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
+from tests.adapters.conftest import ddpm
 from tests.launch.test_own_network import NETWORK
 from tests.support import assert_identical, cli, spawn, tiny_vae, train
 
@@ -58,6 +60,7 @@ def run_of(tiny_shards, tmp_path_factory):
     (folder / "net.py").write_text(NETWORK.replace('Path("ran").touch()', ""))
     (folder / "reward.py").write_text("def blue(x): return x[:, 2].mean((1, 2))")
     tiny_vae().save_pretrained(folder / "vae")
+    ddpm().save_pretrained(folder / "ddpm")
     bases = {
         "transformer": [],
         "unet": ["model={backbone: unet, unet: {widths: [8, 8], blocks: 1}}"],
@@ -72,8 +75,9 @@ def run_of(tiny_shards, tmp_path_factory):
         if not (run := Run(folder / f"{task}-{base}")).checkpoints():
             if task == "dsm":
                 return train(tiny_shards, run.path, *SHORT, *bases[base], "optimizer.lr=0.02")
-            own = f"base={run_of('dsm', base).path}", *keys.get(task, ())
-            cli("train", task, "--out", run.path, *SHORT, *own)
+            pretrained = [f"base={folder / 'ddpm'}", f"data.path={tiny_shards}", "data.size=8"]
+            on = pretrained if base == "diffusers" else [f"base={run_of('dsm', base).path}"]
+            cli("train", task, "--out", run.path, *SHORT, *on, *keys.get(task, ()))
         return run
 
     return run_of
@@ -85,8 +89,9 @@ def pictures(model, out, task, picture):
     return [path.read_bytes() for path in sorted(out.glob("images/*"))]
 
 
-@pytest.mark.parametrize("base", ["unet", "latents", "own"])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("task", "base"), [*product(TASKS, ["unet", "latents", "own"]), *product(TASKS[1:], ["diffusers"])]
+)
 def test_it_trains_and_is_scored_on_each_kind_of_base(task, base, run_of):
     if base == "own" and task in ("adapter", "controlnet", "ip-adapter"):
         with pytest.raises(ss.UserError, match=r"no blocks of a known kind|cannot copy the encoder"):
@@ -135,3 +140,10 @@ def test_two_ranks_train_what_one_does(run_of, tmp_path):
 def test_what_cannot_be_sharded_is_refused(task, run_of, tmp_path):
     with pytest.raises(ss.UserError, match="DDP only"):
         cli("train", run_of(task, "transformer").config, "--out", tmp_path, "trainer.strategy=fsdp")
+
+
+@pytest.mark.parametrize("task", TASKS[1:])
+def test_only_a_denoiser_trains_on_arrays(task, run_of, tmp_path):
+    (arrays := tmp_path / "points.npz").touch()
+    with pytest.raises(ss.UserError, match="trains on shards of images"):
+        cli("train", run_of(task, "transformer").config, "--out", tmp_path / "run", f"data.path={arrays}")

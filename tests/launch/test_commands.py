@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
+from scoresteer.datamodules.images import read_image
 from scoresteer.launch.config import Config, build_config, read_keys
 from scoresteer.pixels import to_pixels
 from scoresteer.settings.model import Signature
@@ -131,7 +132,7 @@ def test_sample_writes_what_python_returns(tiny_run, tmp_path):
     guided = ss.steering.CFG(ss.load(tiny_run.path), 2)
     expected = to_pixels(ss.sample(guided, 5, [2, 0, 2, 0, 2], steps=2, seed=3)).permute(0, 2, 3, 1)
     np.testing.assert_array_equal([Image.open(path) for path in sorted(tmp_path.glob("images/*"))], expected)
-    assert Image.open(tmp_path / "sheet.png").size == (3 * 14, 2 * 10)
+    assert read_image(tmp_path / "sheet.png").shape[1:] == (2 * 10, 3 * 14)
     with pytest.raises(ss.UserError, match="already holds files"):
         cli("sample", tiny_run.path, "--out", tmp_path)
 
@@ -191,4 +192,5 @@ def test_status_ranks_the_runs_that_can_be_compared(tiny_run, tmp_path):
             cell.distance += shift
         (tmp_path / name / "evaluations" / f"{other.name}.json").write_text(other.model_dump_json())
     ranking = cli("status", tmp_path).partition("Ranked by classifier distance, n=13:")[2]
-    assert re.findall(r"/(\w+)$", ranking, re.MULTILINE) == ["better", "worse"]
+    ranked, left_out = (re.findall(r"/(\w+)$", part, re.MULTILINE) for part in ranking.split("Not ranked"))
+    assert (ranked, left_out) == (["better", "worse"], ["apart"])

@@ -1,6 +1,6 @@
 """A network of the user's own, on arrays of numbers, from a config."""
 
-import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "mine"))
     Path("net.py").write_text(f"# {tmp_path}{NETWORK}")
     v = np.random.default_rng(0).uniform(-1, 1, 512)
-    samples = np.stack([1000 + 50 * v, np.full(512, 7.0)], 1)
+    samples = np.stack([1000 + 50 * v, np.full(512, 0.1)], 1)
     np.savez("points.npz", samples=samples, vectors=v, samples_val=samples[:9], vectors_val=v[:9])
 
 
@@ -65,7 +65,7 @@ def draw(model, out, *options):
 def test_it_learns_in_the_datas_units_and_is_steered_in_them():
     run = fit("run", "trainer.max_steps=200", "trainer.val_check_interval=100", "optimizer.decay=0.9")
     samples = draw("run", "out")
-    assert samples[:, 0].mean() == pytest.approx(1025, abs=4) and (samples[:, 1] == 7).all()
+    assert samples[:, 0].mean() == pytest.approx(1025, abs=4) and (samples[:, 1] == np.float32(0.1)).all()
     assert list(curve(run, "val/loss")) == [100, 200]
     Path("reward.py").write_text("def near(x): return -(x[:, 0] - 980).abs()")
     best = draw("run", "best", "--method", "best-of-n", "--reward", "reward.py:near", "--vector", "nan")
@@ -75,11 +75,32 @@ def test_it_learns_in_the_datas_units_and_is_steered_in_them():
 def test_a_run_keeps_its_code_when_the_file_changes():
     whole, part = fit("whole"), fit("part", "trainer.max_steps=2")
     Path("net.py").write_text("raise SystemExit")
-    with pytest.raises(ss.UserError, match="has changed since this run began"):
+    with pytest.raises(ss.UserError, match="not the code that this run began with"):
         fit("part")
+    with pytest.raises(ss.UserError, match=r"not the code of model\.digest"):
+        cli("train", part.config, "--out", "new")
+    with pytest.raises(ss.UserError, match="would overwrite"):
+        fit(Path(shutil.copy("net.py", "network.py")).parent)
     cli("train", part.config, "--out", "part", "trainer.max_steps=4")
     assert_identical(part, whole)
     assert (draw("part", "a") == draw("whole", "b")).all()
+
+
+def test_a_run_that_has_moved_goes_on(tmp_path, monkeypatch):
+    run = fit("run", "trainer.max_steps=1")
+    fit("run", "trainer.max_steps=2", f"model.network={Path('net.py').rename('moved.py')}:Net")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "cluster"))
+    with pytest.raises(ss.UserError, match=r"scoresteer trust .*/run/network\.py:Net"):
+        cli("train", run.config, "--out", "run", "trainer.max_steps=3")
+    cli("trust", "run/network.py:Net")
+    cli("train", run.config, "--out", "run", "trainer.max_steps=3")
+    assert max(run.checkpoints()) == 3
+
+
+def test_a_list_argument_is_swept_only_from_the_command_line():
+    Path("job.yaml").write_text("model: {arguments: {widths: [8, 16]}}")
+    submit = ["submit", "job.yaml", "--out", "runs", "--dry-run", *KEYS]
+    assert "--array" not in cli(*submit) and "--array=0-2" in cli(*submit, "model.arguments.width=[1, 2, 3]")
 
 
 def test_someone_elses_model_runs_no_code_until_it_is_trusted(tmp_path, monkeypatch):
@@ -103,13 +124,6 @@ def test_someone_elses_model_runs_no_code_until_it_is_trusted(tmp_path, monkeypa
     index.write_text(index.read_text().replace("network.py:Net", "network.py:other"))
     with pytest.raises(ss.UserError, match="not trusted"):
         ss.load("export")
-
-
-def test_own_network_on_images_takes_the_grid_and_a_lora(tiny_shards):
-    run = train(tiny_shards, "run", "model.network=net.py:Net", "model.arguments={width: 8}")
-    assert len(run.latest_result().cells) == 2
-    cli("train", "lora", "--out", "lora", "base=run", *KEYS[3:], "evaluation.every=0")
-    assert json.loads(cli("sample", "lora", "--out", "out", "--n", 2, "--json"))["n"] == 2
 
 
 def test_fields_with_labels_take_a_built_in_backbone():
@@ -150,6 +164,8 @@ def test_mistakes_in_the_config(override, message):
         ({"x": np.array([[0], [np.nan]])}, "Sample 1 of .* holds NaN"),
         ({"x": np.ones((4, 8, 8), np.uint8)}, "scoresteer pack"),
         ({"x": np.ones((4, 2)), "x_val": np.ones((4, 3))}, "held-out arrays"),
+        ({"x": np.ones((2, 2)), "labels": [0.5, 2]}, "`vectors`"),
+        ({"x": [[0, 1.7e9], [1, 1.7e9 + 10]]}, "Coordinate 1 .* Subtract"),
         ({"x": np.array([{}, {}])}, "pickled"),
     ],
 )
@@ -164,5 +180,3 @@ def test_what_needs_images_is_refused():
     for command in (["evaluate", "run"], ["nightly", "run", "--now"]):
         with pytest.raises(ss.UserError, match="scores images"):
             cli(*command)
-    with pytest.raises(ss.UserError, match="trains on shards of images"):
-        cli("train", "classifier", "--out", "guide", "base=run")

@@ -6,6 +6,8 @@ import math
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +70,22 @@ def numpy_source(path: Path, columns: dict[str, str]) -> Source:
     return Source([item for split, arrays in splits.items() for item in _items(arrays, path, split)])
 
 
+@contextmanager
+def reading_numpy(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it holds pickled objects" if "pickle" in str(error) else error
+        raise UserError(f"Cannot read {path} ({cause}). Save plain arrays with numpy.savez.") from None
+
+
 def read_numpy(
     path: Path, names: dict[str, tuple[str, ...]], needed: list[str], remedy: str, strict: bool = False
 ) -> dict[str, dict[str, np.ndarray]]:
     """Each split's arrays by role. A `.npy` file is the first `needed`. `strict` refuses unused arrays."""
-    try:
+    with reading_numpy(path):
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {"train": {needed[0]: np.asarray(loaded)}}
@@ -87,11 +100,6 @@ def read_numpy(
                     raise UserError(f"{path} has an array {min(unused)!r} of no known use. {remedy}.")
                 log.warning("Unused arrays of %s: %s.", path, ", ".join(sorted(unused)))
             return {s: {role: loaded[key] for role, key in chosen.items()} for s, chosen in splits.items()}
-    except UserError:
-        raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it holds pickled objects" if "pickle" in str(error) else error
-        raise UserError(f"Cannot read {path} ({cause}). Save plain arrays with numpy.savez.") from None
 
 
 def _choose(

@@ -11,7 +11,9 @@ from scoresteer.launch import slurm
 from scoresteer.launch.commands.options import Json, Runs
 from scoresteer.records.figures import Z95
 from scoresteer.records.run import Run, find_runs
+from scoresteer.records.watch import FOLDER, Check
 
+REWARD = "{reward:.4g}, at a KL of {kl:.3g} (step {step:,})"
 BEST = "{name} ({metric} {distance:.2f} ± {margin:.2f}, n={n:,}, at step {step:,})"
 
 
@@ -41,7 +43,8 @@ def _status(run: Run) -> dict[str, Any]:
         best |= {"protocol": result.protocol.key, "name": result.best.name, "ties": result.ties}
         best["margin"] = Z95 * result.best.distance_error
         best |= result.best.model_dump(include={"scale", "distance", "distance_error"})
-    checkpoint = max(run.checkpoints(), default=None)
+    checks, checkpoint = Check.all_in(run.path / FOLDER), max(run.checkpoints(), default=None)
+    values["reward"] = checks[-1].model_dump(include={"step", "reward", "kl"}) if checks else None
     return {"run": str(run.path), **values, "job_state": queue, "last_checkpoint": checkpoint, "best": best}
 
 
@@ -57,18 +60,25 @@ def _describe(values: dict[str, Any]) -> str:
         "time left": running and values["seconds_left"] and timedelta(seconds=values["seconds_left"]),
         "last checkpoint": f"step {values['last_checkpoint']:,}" if values["last_checkpoint"] else "none",
         "best scale": best and BEST.format(**best),
+        "reward": values["reward"] and REWARD.format(**values["reward"]),
         "tied with": best and "; ".join(best["ties"]),
     }
     return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)
 
 
 def _rankings(found: list[dict[str, Any]]) -> Iterator[str]:
-    """The runs by their latest grids, best first. Only figures of one protocol are ranked together."""
+    """The runs by their latest grids, best first. Only figures of one protocol are ranked together.
+
+    Fine-tuned runs are left out: the nearest to the data is the one that moved least toward its reward.
+    """
     groups = defaultdict(list)
-    for values in (values for values in found if values["best"]):
+    for values in (values for values in found if values["best"] and not values["reward"]):
         groups[values["best"]["protocol"]].append(values["best"] | {"run": values["run"]})
     for group in (group for group in groups.values() if len(group) > 1):
         row = "{distance:10.2f} ± {margin:<7.2f}{scale:7g}{step:11,}  {run}"
         rows = [row.format(**best) for best in sorted(group, key=lambda best: best["distance"])]
         title = "Ranked by {metric}, n={n:,}:".format(**group[0])
         yield "\n".join([title, f"{'distance':>10} ± {'95%':<7}{'scale':>7}{'step':>11}  run", *rows])
+    if len(groups) > 1:
+        for [best] in (group for group in groups.values() if len(group) == 1):
+            yield f"Not ranked, as no other run has its features, data and sampling settings: {best['run']}"

@@ -34,7 +34,8 @@ def submit(
     from scoresteer.launch import submitting, sweeps
 
     out = out.expanduser().absolute()
-    runs = sweeps.expand(read_keys(config, overrides or ()) | resources, out)
+    typed = [override.partition("=")[0] for override in overrides or ()]
+    runs = sweeps.expand(read_keys(config, overrides or ()) | resources, out, typed)
     script = submitting.training_script(out, runs)
     if dry_run:
         print(script, end="")
