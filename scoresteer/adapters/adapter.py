@@ -13,7 +13,7 @@ from scoresteer.networks.latent import StableDiffusion
 from scoresteer.settings.adaptation import Method
 
 FADE = 8.0
-Gain = Tensor | float  # (B,), or one number on the host
+Gain = Tensor | float  # (B,), or one number on the host, perhaps as a tensor
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -90,8 +90,7 @@ class Adapter(nn.Module):
         strength *= self.strength
         if self.fade is None or strength == 0:
             return strength
-        faded = strength * (self.fade / level).clamp(max=1)
-        return faded if faded.ndim else faded.item()
+        return strength * (self.fade / level).clamp(max=1)  # a float would recompile blocks at each level
 
     def weights(self) -> list[nn.Parameter]:
         return list(self.parameters())

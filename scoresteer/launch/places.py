@@ -5,6 +5,7 @@ the export.
 """
 
 import hashlib
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,24 @@ def _entries(index: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     yield from ((index["signature"], "autoencoder"), (index["signature"], "text_encoder"))
 
 
-def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
 def _record(tag: str) -> Path:
-    return platformdirs.user_state_path("scoresteer") / "places" / _hash(tag)
+    """The tag is hashed, as it may come from a stranger's export."""
+    return platformdirs.user_state_path("scoresteer") / "places" / hashlib.sha256(tag.encode()).hexdigest()
 
 
-def hide(index: dict[str, Any]) -> None:
-    """Replace each absolute path in an export's index by `../NAME`."""
+def hide(index: dict[str, Any], depth: int) -> None:
+    """Replace each absolute path in the index by `../NAME`, with one `../` more for each export around it."""
     for section, key in _entries(index):
         if (path := Path(str(section.get(key)))).is_absolute():
-            section[key], index.setdefault("places", {})[key] = f"../{path.name}", _hash(str(path))
-            write_text(_record(index["places"][key]), str(path))
+            component = key != "base" and (path.parent / "model_index.json").exists()
+            section[key] = "../" * depth + "/".join(path.parts[-1 - component :])
+            index.setdefault("places", {})[key] = tag = secrets.token_hex(16)
+            write_text(_record(tag), str(path))
+
+
+def named(index: dict[str, Any]) -> list[str]:
+    """The names that `hide` has left."""
+    return [section[key] for section, key in _entries(index) if key in index.get("places", {})]
 
 
 def restore(index: dict[str, Any], folder: Path) -> None:

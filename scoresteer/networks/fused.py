@@ -72,7 +72,10 @@ class _Block(torch.autograd.Function):
         for part, offset, out in zip(*(v.split(chunk(x)) for v in (x, shift, output)), strict=True):
             h = first(_activate(block.norm1, part, ctx.before)).add_(offset[..., None, None])
             torch.add(second(_activate(block.norm2, h, ctx.after)), bias[:, None, None], out=out)
-            out.add_(part) if shortcut is None else rows(out).addmm_(rows(part), shortcut.weight.flatten(1).T)
+            if shortcut is None:
+                out.add_(part)
+            else:
+                rows(out).addmm_(rows(part), shortcut.weight.flatten(1).T)
             hidden += [h] * any(ctx.needs_input_grad)
         ctx.block, ctx.live = block, live + -live % group
         ctx.save_for_backward(x, *hidden)
@@ -116,8 +119,9 @@ class FusedUpBlock2D(UpBlock2D):
     """The last level of the way up. Skips from a level where nothing trains need no gradient."""
 
     def forward(
-        self, h: Tensor, skips: tuple[Tensor, ...], temb: Tensor, *args: Any, **kwargs: Any
+        self, hidden_states: Tensor, res_hidden_states_tuple: Any, temb: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
+        h, skips = hidden_states, res_hidden_states_tuple  # some U-Nets pass them by name
         if not suits(h) or any(block._forward_pre_hooks for block in self.resnets):  # a ControlNet's
             return super().forward(h, skips, temb, *args, **kwargs)
         for block, skip in zip(self.resnets, reversed(skips), strict=True):
@@ -141,32 +145,28 @@ class FusedAttention(Attention):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layers, count = (self.to_q, self.to_k, self.to_v, self.to_out[0]), x.shape[2:].numel()
         linear = all((type(m) is nn.Linear or hasattr(m, "gains")) and not _hooked(m) for m in layers)
-        if (
-            self.training
-            or self.to_k.bias.requires_grad
-            or not (linear and suits(x) and count <= MOST_TOKENS)
-        ):
+        frozen = not (self.training or self.to_k.bias.requires_grad)  # softmax cancels that bias
+        if not (linear and frozen and suits(x) and count <= MOST_TOKENS):
             return super().forward(x, *args, **kwargs)
         gains = {name: gain() for m in layers for name, gain in getattr(m, "gains", {}).items()}
-        table = torch.stack(
-            [torch.as_tensor(g, dtype=x.dtype).expand(len(x)) for g in (1, *gains.values())], 1
-        )
-        table, kinds = table.unique(dim=0, return_inverse=True)  # few samples differ, so few products do
-        if len(table) * x.shape[1] >= len(x) * count:
+        columns = [torch.as_tensor(gain, dtype=x.dtype).expand(len(x)) for gain in (1, *gains.values())]
+        distinct, kinds = torch.stack(columns, 1).unique(dim=0, return_inverse=True)
+        if len(distinct) * x.shape[1] >= len(x) * count:  # multiplying the weights would cost more
             return super().forward(x, *args, **kwargs)
-        q, k, v, o = (_weights(m, dict(zip(gains, table.T[1:], strict=True))) for m in layers)
-
-        def project(tokens: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-            if len(matrix) == 1:
-                return F.linear(tokens, matrix[0], bias[0])
-            return torch.baddbmm(bias.expand(len(matrix), -1)[kinds, None], tokens, matrix[kinds].mT)
-
-        tokens = self.group_norm(x).flatten(2).mT
-        queries = project(
-            tokens, self.scale * k.mT @ q, self.scale * self.to_q.bias @ k
-        )  # softmax drops K's bias
+        q, k, v, o = (_weights(m, dict(zip(gains, distinct.T[1:], strict=True))) for m in layers)
+        tokens, k = self.group_norm(x).flatten(2).mT, self.scale * k
+        queries = _project(tokens, k.mT @ q, self.to_q.bias @ k, kinds)
         mixed = (queries @ tokens.mT).softmax(2) @ tokens
-        return x + project(mixed, o @ v, o @ self.to_v.bias + self.to_out[0].bias).mT.view_as(x)
+        return x + _project(mixed, o @ v, o @ self.to_v.bias + self.to_out[0].bias, kinds).mT.view_as(x)
+
+
+def _project(tokens: Tensor, matrices: Tensor, biases: Tensor, kinds: Tensor) -> Tensor:
+    """Each sample's tokens (B, N, C) under the affine map of its kind."""
+    if len(matrices) == 1:
+        return F.linear(tokens, matrices[0], biases[0])
+    # Unlike indexing, index_select has a backward pass that repeats exactly.
+    matrices, biases = (v.index_select(0, kinds) for v in (matrices, biases.expand(len(matrices), -1)))
+    return torch.baddbmm(biases[:, None], tokens, matrices.mT)
 
 
 def _weights(layer: Any, gains: dict[str, Tensor]) -> Tensor:
@@ -181,13 +181,10 @@ def _weights(layer: Any, gains: dict[str, Tensor]) -> Tensor:
 def _faster(block: Any) -> type | None:
     """The class that stands in for the block's, if the block has the usual options."""
     if type(block) is ResnetBlock2D:
-        usual = (block.time_embedding_norm, block.output_scale_factor, block.skip_time_act) == (
-            "default",
-            1,
-            False,
-        )
+        usual = block.time_embedding_norm == "default" and block.output_scale_factor == 1
         usual &= type(block.nonlinearity) is nn.SiLU and block.time_emb_proj is not None
-        usual &= type(block.conv1) is type(block.conv2) is WinogradConv2d and not (block.up or block.down)
+        usual &= not (block.up or block.down or block.skip_time_act)
+        usual &= type(block.conv1) is type(block.conv2) is WinogradConv2d
         return FusedResnetBlock2D if usual else None
     if type(block) is UpBlock2D and block.upsamplers is None:
         return FusedUpBlock2D if all(type(part) is FusedResnetBlock2D for part in block.resnets) else None

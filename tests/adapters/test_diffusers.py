@@ -13,9 +13,10 @@ from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 import scoresteer as ss
 from scoresteer.adapters import Adapted, read_lora
+from scoresteer.files import write_text
 from tests.adapters.conftest import ddpm
 from tests.adapters.helpers import SIZE, adapt, assert_names_no_path, disturb, inputs
-from tests.support import cli
+from tests.support import cli, train
 
 PROMPTS = ["a cat", "a dog", ""]
 
@@ -90,6 +91,8 @@ def test_merging_keeps_the_safety_checker_or_says_that_it_is_absent(
     stock(pipelines / "sd1", safety_checker=checker, feature_extractor=extractor).save_pretrained(
         base := tmp_path / "base"
     )
+    for private in ("logs/events.host", "checkpoint-500/optimizer.bin", "unmerged.safetensors", "notes.json"):
+        write_text(base / private, str(tmp_path))
     if not downloaded:  # as for a hub id
         shutil.rmtree(base / "safety_checker")
     model, folder = exported("lora", base, captioned, tmp_path, merge=True)
@@ -111,6 +114,19 @@ def test_an_export_finds_a_local_base_where_it_was_or_beside_itself(pipelines, c
         ss.load(moved)
     base.rename(tmp_path / "given" / "ddpm")
     assert torch.equal(ss.load(moved, device="cpu")(*arguments), model(*arguments))
+
+
+def test_a_recipient_puts_the_bases_autoencoder_beside_the_export(
+    pipelines, captioned, tmp_path, monkeypatch
+):
+    options = f"data.autoencoder={pipelines / 'dit/vae'}", "trainer.max_steps=1", "evaluation.every=0"
+    model, folder = exported("lora", train(captioned, tmp_path / "base", *options).path, captioned, tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "their state"))
+    assert "`../dit/vae`" in (folder / "README.md").read_text()
+    shutil.copytree(pipelines / "dit/vae", tmp_path / "dit/vae")
+    theirs, x = ss.load(folder, device="cpu"), inputs(model)[0]
+    assert theirs.base.signature.autoencoder == str(tmp_path / "dit/vae")
+    assert torch.equal(theirs.decode(x), model.decode(x))
 
 
 def test_a_unet_with_class_embeddings_adapts_only_on_its_own_labels(captioned, tmp_path):

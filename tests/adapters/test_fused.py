@@ -70,6 +70,24 @@ def test_outputs_and_gradients_are_stock(name, mode):
         assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
+def test_a_text_conditioned_unet_is_stock():
+    torch.manual_seed(0)
+    stock = diffusers.UNet2DConditionModel(
+        block_out_channels=[8, 16],
+        layers_per_block=1,
+        norm_num_groups=4,
+        cross_attention_dim=8,
+        down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"],
+        up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
+    )
+    fast = fused.fuse(winograd.accelerate(copy.deepcopy(stock.requires_grad_(False).eval())))
+    assert isinstance(fast.up_blocks[1], fused.FusedUpBlock2D)
+    x, text = torch.randn(3, 4, 8, 10), torch.randn(3, 5, 8, requires_grad=True)
+    outputs = [network(x, 7, text).sample for network in (fast, stock)]
+    results = ((y, torch.autograd.grad(y.square().mean(), text)) for y in outputs)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
 def test_less_is_saved_for_the_backward_pass():
     sizes = []
     for base in pair():

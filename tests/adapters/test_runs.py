@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
+from scoresteer.launch.exporting import write_export
 from scoresteer.networks import checkpoints
 from scoresteer.networks.weights import digest, trained_state
 from scoresteer.records.run import Run
@@ -154,6 +155,16 @@ def test_an_export_holds_a_base_that_is_a_run(run_copy, tmp_path):
     assert_names_no_path(tmp_path / "export", tmp_path.parent)
     shutil.rmtree(run_copy.path)
     assert images(tmp_path / "after", (tmp_path / "export").rename(tmp_path / "moved")) == expected
+
+
+def test_a_failed_export_can_be_tried_again(runs, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("scoresteer.launch.exporting.write_stock", full_disk)
+        write_export(runs["lora"].path, None, tmp_path)
+    assert "Exported" in cli("export", runs["lora"].path, "--out", tmp_path)
 
 
 def test_strengths_and_stacks(runs, tiny_run, picture, tmp_path):
