@@ -4,8 +4,8 @@ import torch
 
 
 def brightness(x):
-    """The mean pixel. Unclamped, it has no upper bound."""
-    return x.flatten(1).mean(1)
+    """The mean pixel. SMC passes its estimates unclamped."""
+    return x.clamp(-1, 1).flatten(1).mean(1)
 
 
 def stripes(x):

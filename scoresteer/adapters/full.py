@@ -6,13 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from scoresteer.adapters.adapter import Adapter, Call, Gain, scaled
+from scoresteer.adapters.adapter import Adapter, Call, Gain
 from scoresteer.errors import UserError
 from scoresteer.settings.adaptation import Method
 
+RATE = 0.1  # so that a learning rate which suits a LoRA suits whole matrices too
+
 
 class Full(Adapter):
-    """W <- W + strength dW for every weight of the network, with dW zero at first."""
+    """W <- W + strength RATE dW for every weight of the network, with dW zero at first."""
 
     def __init__(self, base: Any) -> None:
         super().__init__(base, Method(fade=None))  # weights cannot differ by sample
@@ -34,7 +36,7 @@ class Full(Adapter):
     def merge_into(self, network: nn.Module) -> None:
         """Add the changes to the weights of a network like the base's."""
         for name, change in zip(self.names, self.changes, strict=True):
-            network.get_parameter(name).add_(change)
+            network.get_parameter(name).add_(change, alpha=RATE)
 
 
 class _Changed(nn.Module):
@@ -44,4 +46,6 @@ class _Changed(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         [adapter] = self.owner
-        return weight + scaled(adapter.changes[self.k], adapter.call["gain"]) if adapter.call else weight
+        if not adapter.call:
+            return weight
+        return weight.add(adapter.changes[self.k], alpha=RATE * adapter.call["gain"])

@@ -77,16 +77,19 @@ class RewardWatch(EachStep):
         self.on_step(trainer, module)  # a resumed run may have been stopped in the middle of this check
 
     def begin(self, trainer: Trainer, module: Finetuning) -> None:
-        """Measure the base anew, as the settings may have changed, and forget the checks of lost steps."""
+        """Measure the base, and drop the checks of lost steps or other settings: they would not compare."""
         self.load(trainer.datamodule, trainer.strategy.root_device)  # type: ignore[attr-defined]
         assert self.features is not None
         self.asked, self.real, self.checked = self.requests(module.model), None, trainer.global_step - 1
         if not isinstance(self.data, Prompts):
             count = min(self.settings.reference_size or self.data.info.count, self.data.info.count)
             self.real = reference(self.data, self.features, count, vote)
-        for path in self.out.glob("step-*") if trainer.is_global_zero else ():
-            if int(path.stem.removeprefix("step-")) > trainer.global_step:
-                path.unlink()
+        self.protocol = self.settings.model_dump(include={"steps", "sampler", "seed", "n", "reference_size"})
+        self.protocol["features"] = self.features.digest
+        for old in Check.all_in(self.out) if trainer.is_global_zero else ():
+            if old.step > trainer.global_step or old.protocol != self.protocol:
+                for suffix in ("json", "png"):
+                    old.file(self.out, suffix).unlink(missing_ok=True)
         self.check(trainer, module, 0)
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
@@ -137,7 +140,8 @@ class RewardWatch(EachStep):
         module.reward[0].check(condition)
         x = sample(module.guided(model), index, condition, given.steps, given.seed, given.sampler, len(index))
         decoded = module.model.decode(x)
-        images, rewards = to_pixels(decoded), module.reward[0](decoded, condition)
+        images, rewards = to_pixels(decoded), module.score(decoded, condition)
+        module.reward[0].verify()
         kl = self.divergence(module, model, index[index < KL_SAMPLES * bool(step)], condition)
         shown = torch.isin(index, layout)
         parts = (*self.features.extract(images), rewards, kl, images[shown], index[shown])
@@ -166,6 +170,7 @@ class RewardWatch(EachStep):
         return Check(
             step=step,
             n=len(values),
+            protocol=self.protocol,
             features=self.features.name,
             against="real images" if self.real else "the base's samples",
             reward=drawn.rewards.double().mean().item(),

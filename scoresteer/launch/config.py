@@ -182,7 +182,7 @@ def build_config(keys: Mapping[str, Any]) -> Config:
     config = Config(**nested)
     if config.trainer.max_steps is None and config.trainer.max_time is None:
         raise UserError("Training needs a budget: set trainer.max_steps or trainer.max_time.")
-    if config.task in tuning.TASKS and config.trainer.strategy == "fsdp":
+    if config.task in (*tuning.TASKS, "learned-h") and config.trainer.strategy == "fsdp":
         raise UserError(f"The task {config.task!r} runs under DDP only. Leave out trainer.strategy.")
     return config
 
@@ -206,6 +206,8 @@ def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
             return dict(keys) | {"data.path": tuning.NO_DATA}
         raise UserError(f"base={keys['base']} is not a run, so it lends no data. Check it, or set data.path.")
     data = run.describe()["config"]["data"]
+    if task in tuning.TASKS and Data(path=data["path"]).is_arrays:
+        return dict(keys) | {"data.path": tuning.NO_DATA}
     return flatten({"data": {name: data[name] for name in INHERITED}}) | dict(keys)
 
 

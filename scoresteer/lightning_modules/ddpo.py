@@ -70,7 +70,8 @@ class DDPO(Finetuning):
         ratio = log_ratio(episode.paths, visit).clamp(max=MOST_LOG_RATIO).exp()
         clipped = ratio.clamp(1 - self.ddpo.clip, 1 + self.ddpo.clip)
         gains = torch.minimum(ratio * episode.advantages, clipped * episode.advantages)
-        gain = visit.share * (gains * (visit.steps < self.finetuning.steps - 1)).sum(0)  # the last is certain
+        random = visit.steps < len(episode.paths.noise) - 1  # the last step is no action: it adds no noise
+        gain = visit.share * (gains * random).sum(0)
         figures, _ = self.regularised(episode.rewards, gain, visit, episode.deviations)
         return figures | {"clipped": (clipped != ratio).float().mean(0)}, None
 

@@ -16,6 +16,7 @@ from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser, class_indic
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
 from scoresteer.lightning_modules.objective import Losses, Objective, logging_period
+from scoresteer.networks.own import makes_arrays
 from scoresteer.settings import finetuning as settings
 from scoresteer.settings.section import Given
 from scoresteer.steering.cfg import CFG
@@ -41,8 +42,8 @@ class Finetuning(Objective):
     """max E r(x) - lambda KL(paths of the model || paths of the base), over the model's own samples.
 
     A batch lends its size and its conditions alone. The base of an `Adapted` model is that model with its
-    adapters off; of any other, a frozen copy as it is now. The reward sees decoded samples. `finetuning`
-    takes the keys of the config's section, and `options` those of `Objective`.
+    adapters off; of any other, a frozen copy as it is now. The reward sees decoded samples, and
+    images in [-1, 1]. `finetuning` takes the keys of the config's section, `options` those of `Objective`.
     """
 
     model: Denoiser
@@ -61,6 +62,9 @@ class Finetuning(Objective):
         if not any(p.requires_grad for p in model.parameters()):
             raise UserError("The model is frozen. Give Adapted(model, LoRA(model)), or Full in LoRA's place.")
         super().__init__(model, **options)
+        if self.execution.compile == "auto":  # each block would need a graph for each way in which it runs
+            self.execution = self.execution.model_copy(update={"compile": False})
+        self.images = len(model.shape) == 3 and not makes_arrays(model)
         self.finetuning = given = settings.Finetuning.given(finetuning)
         self.scale = given.scale or 1.0
         if self.scale != 1 and not model.conditions:
@@ -68,17 +72,21 @@ class Finetuning(Objective):
         self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 80) * math.sqrt(self.scale)
         # In lists, so that they are neither trained nor saved.
         self.reward = [_aimed(as_reward(reward), model, given.label)]
-        self.copies = [] if isinstance(model, Adapted) else [copy.deepcopy(model).requires_grad_(False)]
+        self.copies = (
+            [] if isinstance(model, Adapted) else [copy.deepcopy(model).requires_grad_(False).eval()]
+        )
         self.register_buffer("deviation", torch.zeros(()))
 
     def setup(self, stage: str) -> None:
         self.trainer.limit_val_batches = 0  # held-out images have nothing to say about a reward
 
+    def on_fit_start(self) -> None:
+        for module in (self.model, *self.reward, *self.copies):
+            module.to(self.device).eval()  # with dropout, a step evaluated again would be another step
+
     def on_train_start(self) -> None:
         super().on_train_start()
         self.calibrated = bool(self.deviation)
-        for module in (self.model, *self.reward, *self.copies):
-            module.to(self.device).eval()  # with dropout, a step evaluated again would be another step
 
     def guided(self, model: Denoiser) -> Denoiser:
         return CFG(model, self.scale)
@@ -91,10 +99,13 @@ class Finetuning(Objective):
         torch.clear_autocast_cache()  # weights that were cast under no_grad would pass no gradient
 
     def rewards(self, samples: Tensor, condition: Condition) -> Tensor:
-        """(B,) rewards, in float32 whatever the Trainer's precision."""
-        pixels = self.model.decode(samples)
-        with torch.autocast(samples.device.type, enabled=False):
-            return self.reward[0].measure(pixels, condition, finite=True)
+        return self.score(self.model.decode(samples), condition)
+
+    def score(self, decoded: Tensor, condition: Condition) -> Tensor:
+        """(B,) rewards, in float32. Pixels are clamped: what no image file can hold must earn nothing."""
+        x = decoded.clamp(-1, 1) if self.images else decoded
+        with torch.autocast(x.device.type, enabled=False):
+            return self.reward[0].measure(x, condition, finite=True)
 
     def ascent(self, paths: Paths) -> tuple[Tensor, Tensor]:
         """The rewards, and their gradient in the samples. The decoder's graph is freed at once."""

@@ -1,7 +1,9 @@
 """The checks of a fine-tuning run for reward hacking."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
+
+from pydantic import Field
 
 from scoresteer.records.result import Record
 from scoresteer.records.run import check_version
@@ -16,6 +18,7 @@ class Check(Record):
     format_version: int = 1
     step: int
     n: int
+    protocol: dict[str, Any] = Field(default_factory=dict)  # the settings that its figures depend on
     features: str
     against: Literal["real images", "the base's samples"]
     reward: float
@@ -29,7 +32,8 @@ class Check(Record):
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:
         """By step."""
-        checks = [cls.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("step-*.json"))]
+        paths = sorted(folder.glob(f"step-{'[0-9]' * 8}.json"))
+        checks = [cls.model_validate_json(path.read_bytes()) for path in paths]
         check_version(max((check.format_version for check in checks), default=1), folder)
         return checks
 

@@ -12,6 +12,7 @@ from scoresteer.diffusion.schedules import SCHEDULES
 from scoresteer.diffusion.solvers import transition
 from scoresteer.lightning_modules.ddpo import advantages, log_ratio
 from scoresteer.lightning_modules.finetuning import Visit
+from scoresteer.records.watch import Check
 from scoresteer.steering.paths import divergence, precisions, pull_back, roll_out
 
 pytestmark = pytest.mark.filterwarnings(
@@ -193,6 +194,16 @@ def test_mixed_precision_trains_every_weight_and_spares_the_base(method, adapter
 def test_refusals(method, reward, settings, message):
     with pytest.raises(ss.UserError, match=message):
         fit(tuner(method, reward, **settings), 1, 64)
+
+
+def test_the_watch_leaves_the_base_of_a_plain_model_as_it_was(tiny_shards, tmp_path):
+    data = ss.ShardDataModule(tiny_shards, batch_size=64, conditions=[])
+    model = ss.NetworkDenoiser(Network(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), data.info.shape)
+    module = tuner(ss.DRaFT, lambda x: x[:, 0].mean((1, 2)), model, steps=2)
+    watch = ss.RewardWatch(tmp_path, features="classifier", n=12, steps=2)
+    pl.Trainer(max_steps=2, barebones=True, accelerator="cpu", callbacks=[watch]).fit(module, data)
+    before, after = Check.all_in(tmp_path)
+    assert after.gain(before) > 1 and module.copies[0].network[1].num_batches_tracked == 0
 
 
 def test_one_label_aims_the_reward_of_an_unconditional_model():

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -52,9 +53,12 @@ def base(tiny_run, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def red(tmp_path_factory):
-    """A differentiable reward, which refuses latents."""
+    """A differentiable reward, which refuses latents and pixels out of range."""
     file = tmp_path_factory.mktemp("reward") / "red.py"
-    file.write_text("def red(x):\n    assert x.shape[1:3] == (3, 8)\n    return x[:, 0].mean((1, 2))\n")
+    file.write_text(
+        "def red(x):\n    assert x.shape[1:3] == (3, 8) and x.abs().max() <= 1\n"
+        "    return x[:, 0].mean((1, 2))"
+    )
     return f"reward={file}:red"
 
 
@@ -71,6 +75,28 @@ def test_it_trains_under_guidance_and_resumes_exactly(tuned, base, tmp_path):
     tune("ddpo", base, resumed.path)
     assert_identical(resumed, tuned)
     assert figures(resumed) == figures(tuned) and figures(tuned)[::5] == [0, 2, 4]
+
+    (foreign := resumed.path / FOLDER / "step-100.ckpt").touch()
+    tune("ddpo", base, resumed.path, "evaluation.n=14")
+    assert [(check.step, check.n) for check in Check.all_in(foreign.parent)] == [(0, 14), (4, 14)]
+    assert foreign.exists()
+
+
+def test_a_base_of_arrays_is_tuned_in_its_units_and_the_reward_may_not_change(tmp_path):
+    np.savez(tmp_path / "points.npz", samples=np.random.default_rng(0).normal(100, 3, (64, 2)))
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\nclass Net(nn.Sequential):\n"
+        "    def __init__(self): super().__init__(nn.Linear(2, 2))\n"
+        "    def forward(self, x, u, condition): return self[0](x)\n"
+    )
+    own = f"data.path={tmp_path / 'points.npz'}", f"model.network={tmp_path / 'net.py'}:Net"
+    cli("train", "demo", "--out", tmp_path / "base", *own, "trainer.max_steps=1", "wandb.mode=disabled")
+    (file := tmp_path / "far.py").write_text("def far(x): return x[:, 0]")
+    job = "draft", tmp_path / "base", tmp_path / "run", f"reward={file}:far"
+    assert curve(tune(*job), "train/reward")[1] == pytest.approx(100, abs=10)
+    file.write_text("def far(x): return 1000 * x[:, 0]")
+    with pytest.raises(ss.UserError, match="has changed since this run began"):
+        tune(*job, "trainer.max_steps=5")
 
 
 def test_two_ranks_equal_one_though_a_group_straddles_them(base, red, tmp_path):
@@ -106,7 +132,8 @@ def test_each_sign_of_hacking_is_named(tuned):
 
 
 def test_every_weight_can_train_and_be_merged(base, red, tmp_path):
-    run = tune("adjoint", base, tmp_path / "run", red, "finetuning.full=true", "evaluation.every=0")
+    options = "finetuning.full=true", "evaluation.every=0", "optimizer.lr=0.02"
+    run = tune("adjoint", base, tmp_path / "run", red, *options)
     cli("export", run.path, "--out", tmp_path / "merged", "--merge")
     model, merged, first = (ss.load(path, device="cpu") for path in (run.path, tmp_path / "merged", base))
     assert not any(map(torch.equal, merged.parameters(), first.parameters()))

@@ -6,6 +6,8 @@ finetuning:
   steps: 20
   visits: 5
   scale: 1  # under guidance the target is no longer exact
+loss:
+  condition_dropout: 0  # so the base needs no null class
 optimizer: {name: adamw, lr: 2e-3, decay: 0.5}
 ema:
   length: 0.1

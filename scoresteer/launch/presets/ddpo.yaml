@@ -2,6 +2,8 @@
 task: ddpo
 data:
   batch_size: 32
+loss:
+  condition_dropout: 0  # so the base needs no null class
 optimizer: {name: adamw, lr: 1.5e-3, decay: 0.5}
 ema:
   length: 0.1

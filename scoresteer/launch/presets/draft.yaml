@@ -2,6 +2,8 @@
 task: draft
 data:
   batch_size: 8
+loss:
+  condition_dropout: 0  # so the base needs no null class
 optimizer: {name: adamw, lr: 2e-3, decay: 0.5}
 ema:
   length: 0.1

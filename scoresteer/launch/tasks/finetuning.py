@@ -10,22 +10,26 @@ import torch
 from scoresteer import ranks
 from scoresteer.adapters import Adapted
 from scoresteer.errors import UserError
+from scoresteer.files import atomic
 from scoresteer.launch.bases import open_base, pin
 from scoresteer.launch.config import Config
 from scoresteer.launch.steering import open_reward
 from scoresteer.launch.tasks import adaptation
 from scoresteer.networks.latent import StableDiffusion
+from scoresteer.networks.own import makes_arrays
 from scoresteer.networks.pretrained import UNetDenoiser
 from scoresteer.records.run import Run
 from scoresteer.records.watch import FOLDER
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.finetuning import NO_DATA, without_images
 from scoresteer.settings.model import Signature
-from scoresteer.steering.sweep import Sweep
+from scoresteer.steering.sweep import Sweep, cfg_sweep
 
 if TYPE_CHECKING:
     from scoresteer.callbacks.watch import RewardWatch
     from scoresteer.lightning_modules.objective import Objective
+
+build = adaptation.build
 
 
 class _Described(Signature):
@@ -42,22 +46,43 @@ def prepare(config: Config, run: Run) -> Config:
             changes = {"features": "dinov2", "weights": "facebook/dinov2-small"}
     else:
         config = adaptation.prepare(config, run)
-    scale = ranks.first(lambda: _scale(config))
-    changes |= {"scales": (scale,)} if config.evaluation.scales == (1.0,) else {}
+    config = ranks.first(lambda: _suited_to_base(config, changes))
+    ranks.first(lambda: _pin_reward(str(config.reward), run))
+    return config
+
+
+def _suited_to_base(config: Config, changes: dict[str, Any]) -> Config:
+    """`changes` are to the evaluation. The scale stays None where there is nothing to guide by."""
+    assert config.data is not None
+    scale, opened = config.finetuning.scale, open_base(config)[0]
+    has_null = not isinstance(opened.model, UNetDenoiser) and opened.sweep(config.evaluation).only is None
+    if has_null and config.data.conditions != []:
+        scale = scale or (5.0 if isinstance(opened.model, StableDiffusion) else 2.0)
+        changes = changes | ({"scales": (scale,)} if config.evaluation.scales == (1.0,) else {})
+    elif scale in (None, 1):
+        scale = None
+    else:
+        raise UserError(f"finetuning.scale={scale:g} needs a condition, and a base that takes a null one.")
+    if makes_arrays(opened.model):  # the checks are of images
+        changes = changes | {"every": 0}
     finetuning = config.finetuning.model_copy(update={"scale": scale})
     evaluation = config.evaluation.model_copy(update=changes)
     return config.model_copy(update={"finetuning": finetuning, "evaluation": evaluation})
 
 
-def _scale(config: Config) -> float:
-    assert config.data is not None
-    asked, opened = config.finetuning.scale, open_base(config)[0]
-    has_null = not isinstance(opened.model, UNetDenoiser) and opened.sweep(config.evaluation).only is None
-    if has_null and config.data.conditions != []:
-        return asked or (5.0 if isinstance(opened.model, StableDiffusion) else 2.0)
-    if asked not in (None, 1):
-        raise UserError(f"finetuning.scale={asked:g} needs a condition, and a base that takes a null one.")
-    return 1.0
+def _pin_reward(reward: str, run: Run) -> None:
+    """Keep a copy of the reward's code, which is never run, and refuse to go on with other code."""
+    file, copy = Path(reward.rpartition(":")[0]), run.path / FOLDER / "reward.py"
+    if file.suffix != ".py" or not file.is_file():
+        return
+    if not (run.checkpoints() and copy.exists()):
+        with atomic(copy) as kept:
+            kept.write(file.read_bytes())
+    elif file.read_bytes().splitlines() != copy.read_bytes().splitlines():
+        raise UserError(
+            f"{file} has changed since this run began. Restore it from {copy}, or choose a new --out. If the "
+            "reward's values are the same as before, delete that copy."
+        )
 
 
 def prompts(config: Config) -> Any:
@@ -82,11 +107,6 @@ def prompts(config: Config) -> Any:
     return data
 
 
-def build(config: Config, signature: Signature) -> Adapted:
-    loss = config.loss.model_copy(update={"condition_dropout": 0})  # so a base needs no null class
-    return adaptation.build(config.model_copy(update={"loss": loss}), signature)
-
-
 def objective(config: Config, model: Adapted, **options: Any) -> "Objective":
     from scoresteer.lightning_modules import adjoint, ddpo, draft
 
@@ -106,4 +126,5 @@ def watch(config: Config, run: Run, on_check: Callable[[], None]) -> "RewardWatc
 
 
 def sweep(config: Config, model: Adapted, settings: Sampling) -> Sweep:
-    return replace(adaptation.sweep(config, model, settings), usual=config.finetuning.scale or 1.0)
+    guided, scale = cfg_sweep(model, settings), config.finetuning.scale
+    return replace(guided, usual=scale) if scale else replace(guided, only=1.0)
