@@ -5,24 +5,27 @@ import signal
 import sys
 import time
 
-import typer
-
 from scoresteer import signals
 from scoresteer.errors import UserError
-from scoresteer.launch import cluster
-from scoresteer.launch.commands import (
-    dashboard,
-    evaluate,
-    export,
-    nightly,
-    pack,
-    sample,
-    score,
-    status,
-    submit,
-    train,
-    trust,
-)
+from scoresteer.launch.startup import heavy_imports
+
+with heavy_imports():
+    import typer
+
+    from scoresteer.launch import cluster
+    from scoresteer.launch.commands import (
+        dashboard,
+        evaluate,
+        export,
+        nightly,
+        pack,
+        sample,
+        score,
+        status,
+        submit,
+        train,
+        trust,
+    )
 
 app = typer.Typer(
     help="Train conditional score models, steer them, and learn which guidance is best.",

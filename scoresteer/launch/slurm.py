@@ -10,8 +10,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import jinja2
-
 from scoresteer.errors import UserError
 from scoresteer.settings.job import Slurm
 
@@ -77,6 +75,8 @@ def plain_name(text: str) -> str:
 
 def script(template: str, settings: Slurm, options: Mapping[str, object], **values: object) -> str:
     """An sbatch script. In the template, `| quote` makes a value data for the shell."""
+    import jinja2  # not at the top, where it would slow every command's start
+
     cpus = settings.cpus or (CORES_PER_GPU if settings.gpus else None)
     shared = {"partition": settings.partition, "account": settings.account, "cpus-per-task": cpus}
     directives = [_directive(name, value) for name, value in {**options, **shared}.items() if value]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Torch and Lightning make a million lasting objects. Keep the garbage collector from rescanning them."""
+    """Large packages make a million lasting objects. Keep the garbage collector from rescanning them."""
     gc.disable()
     try:
         yield

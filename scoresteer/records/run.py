@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.records.result import Result
@@ -80,6 +78,8 @@ class Run:
     @contextmanager
     def locked(self, job: str) -> Iterator[None]:
         """Be the only process doing `job` on this run. The system frees the lock if its holder dies."""
+        import filelock  # it brings asyncio, which would slow every command's start
+
         lock = filelock.FileLock(self.path / f".{job}.lock")
         try:
             lock.acquire(LOCK_PATIENCE)
@@ -93,6 +93,8 @@ class Run:
             lock.release()
 
     def is_training(self) -> bool:
+        import filelock
+
         try:
             with filelock.FileLock(self.path / ".train.lock", timeout=0):
                 return False

@@ -1,0 +1,138 @@
+"""Times every command, task, steering method and public function, on a small and a large input.
+
+python benchmarks/interfaces.py [WORD...]   only the rows whose names hold one of the words
+
+The large input has 16 times the numbers: four times the samples, of twice the side. Rows give processor
+seconds in a process that has its imports. A ratio far above 16 is a fault, and one near 1 a fixed cost.
+"""
+
+import contextlib
+import inspect
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import report, seconds
+from PIL import Image
+
+import scoresteer as ss
+from scoresteer.launch.cli import app
+
+SIZES = {"small": (16, 4), "large": (32, 16)}  # the side, and the samples of a batch
+TASKS = ("classifier", "predictor", "learned-h", "lora", "adapter", "controlnet", "ip-adapter")
+TUNING = ("ddpo", "draft", "adjoint")
+METHODS = {
+    "cfg": "--scale 2",
+    "autoguidance": "--guide base",
+    "classifier": "--guide classifier",
+    "universal": "--guide predictor",
+    "reward-gradient": "--reward reward.py:red",
+    "rejection": "--reward reward.py:red --option bound=1",
+    "importance": "--reward jpeg --option particles=4",
+    "best-of-n": "--reward reward.py:red --scale 4",
+    "smc": "--reward reward.py:red --option particles=4",
+    "doob": "--reward reward.py:red --option rollouts=2 --option rollout_steps=2 --option starts=2",
+}
+
+
+def red(x):
+    return x.flatten(1)[:, :2].mean(1).tanh()
+
+
+def write_inputs(side, n):
+    random = np.random.default_rng(side)
+    for k in range(32 * n):
+        Path(f"photos/{k % 4}").mkdir(parents=True, exist_ok=True)
+        coarse = Image.fromarray(random.integers(0, 256, (4, 6, 3), np.uint8))
+        coarse.resize((6 * side, 4 * side), Image.Resampling.BICUBIC).save(f"photos/{k % 4}/{k}.jpg")
+    np.savez("arrays.npz", samples=random.normal(size=(4096 * n, side**2 // 4)).astype(np.float32))
+    Path("reward.py").write_text(inspect.getsource(red))
+
+
+def commands(side, n):
+    job = f"data.batch_size={n} trainer.max_steps=8 wandb.mode=disabled"
+    job += f" evaluation.every=0 evaluation.steps=4 evaluation.scales=1,2 nightly.n={4 * n}"
+    draw = f"--n {n} --steps 6"
+    yield "pack", f"pack photos --out shards --size {side} --workers 0"
+    yield "train", f"train demo --out base data.path=shards {job}"
+    yield "train, finished", f"train demo --out base data.path=shards {job}"
+    yield "submit --dry-run", f"submit demo --out sweep --dry-run seed={list(range(n))}".replace(", ", ",")
+    yield "evaluate", f"evaluate base --n {8 * n} --steps 4 --scales 1,2"
+    yield "evaluate --search", f"evaluate base --n {8 * n} --steps 4 --scales 1,2,3 --search"
+    yield "status", "status base"
+    yield "export", "export base --out export"
+    yield "score", f"score photos shards --features classifier --size {side}"
+    for task in (*TASKS, *TUNING):
+        reward = "reward=reward.py:red" if task in ("learned-h", *TUNING) else ""
+        short = "trainer.max_steps=2 finetuning.steps=4 ddpo.group=2" if task in TUNING else ""
+        yield f"train {task}", f"train {task} --out {task} base=base {job} {reward} {short}"
+    for method, options in METHODS.items():
+        yield f"sample {method}", f"sample base --out by-{method} {draw} --method {method} {options}"
+    pictures = {"controlnet": "--control photos/0/0.jpg", "ip-adapter": "--prompt-image photos/0/0.jpg"}
+    for task in ("learned-h", *TASKS[3:]):
+        yield f"sample {task}", f"sample {task} --out from-{task} {draw} {pictures.get(task, '')}"
+    yield "export --merge", "export lora --out merged --merge"
+    yield "nightly", "nightly base --now"
+
+
+def functions(side, n):
+    """Those that no command above reaches. The mixture is exact, so its rows time the methods themselves."""
+    dimensions, many = side // 2 * side // 16, 256 * n
+    toy = ss.GaussianMixture([1, 2], torch.eye(2, dimensions), torch.eye(dimensions).expand(2, -1, -1))
+    yield "ss.load", lambda: ss.load("base")
+    yield "ss.ArrayDataModule", lambda: ss.ArrayDataModule("arrays.npz")
+    yield "ss.ShardDataModule", lambda: ss.ShardDataModule("shards").images(torch.arange(32 * n))
+    yield "GaussianMixture.draw", lambda: toy.draw(many)
+    for sampler in ("multistep", "euler", "heun", "sde"):
+        yield f"ss.sample {sampler}", partial(ss.sample, toy, many, sampler=sampler)
+    steering = ss.steering
+    yield "steering.smc", partial(steering.smc, toy, red, n=many)
+    yield "steering.smc guided", partial(steering.smc, toy, red, n=many, proposal="guided")
+    yield "steering.rejection", partial(steering.rejection, toy, red, n=many, bound=1)
+    yield "steering.importance", partial(steering.importance, toy, red, n=many)
+    yield "steering.best_of_n", partial(steering.best_of_n, toy, red, 4, many)
+    yield "steering.doob", partial(steering.doob, toy, lambda x, t: red(x), many)
+    yield "steering.doob_monte_carlo", partial(steering.doob_monte_carlo, toy, red, n=4 * n)
+
+
+def measure(side, n, words):
+    """Each row that is asked for or that others need, with its seconds."""
+    write_inputs(side, n)
+    rows = {name: partial(app, line.split(), standalone_mode=False) for name, line in commands(side, n)}
+    for name, work in (rows | dict(functions(side, n))).items():
+        needed = name in ("pack", "train", "train classifier", "train predictor")
+        if needed or not words or any(word in name for word in words):
+            start = time.process_time()
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                work()
+            yield name, time.process_time() - start
+
+
+def start_up():
+    """Wall-clock, from a new process."""
+    for line in ("--help", "status base", "train demo --out new sede=1", "train demo --out new data.path=no"):
+        run = partial(
+            subprocess.run, [sys.executable, "-m", "scoresteer", *line.split()], capture_output=True
+        )
+        report(f"scoresteer {line}", [seconds(run) for _ in range(5)], " s")
+
+
+if __name__ == "__main__":
+    for module in ("peft", "transformers.models.dinov2", "scoresteer.launch.training"):
+        __import__(module)
+    with tempfile.TemporaryDirectory() as os.environ["SCORESTEER_CACHE"]:
+        times = {}
+        for size, (side, n) in SIZES.items():
+            os.chdir(tempfile.mkdtemp(dir=os.environ["SCORESTEER_CACHE"]))
+            times[size] = dict(measure(side, n, sys.argv[1:]))
+        print(f"{'':28}{'small':>8}{'large':>8}{'ratio':>7}")
+        for name, large in sorted(times["large"].items(), key=lambda row: -row[1]):
+            print(f"{name:28}{times['small'][name]:8.2f}{large:8.2f}{large / times['small'][name]:7.1f}")
+        start_up()
