@@ -24,6 +24,7 @@ from scoresteer.settings.model import UNet
 from tests.adapters.conftest import ddpm
 from tests.support import cli, tiny_vae, train
 
+pytestmark = pytest.mark.xdist_group("docs")
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 CLASSES = ["Bag", "Sandal", "cat", "horse"]

@@ -18,6 +18,7 @@ from tests.adapters.conftest import ddpm
 from tests.launch.test_own_network import NETWORK
 from tests.support import assert_identical, cli, spawn, tiny_vae, train
 
+pytestmark = pytest.mark.xdist_group("combinations")  # one worker, so that each run is trained once
 TASKS = get_args(Config.model_fields["task"].annotation)
 TUNING = ("ddpo", "draft", "adjoint")
 UNSHARDED = ("learned-h", *TUNING)
@@ -40,15 +41,17 @@ from scoresteer.settings.job import Trainer
 
 with cluster.joined(Trainer(devices=2, accelerator="cpu")) as layout:
     from scoresteer.launch import training
-    training.write_report = lambda run: None
+    from scoresteer.lightning_modules import finetuning
+    training.write_report, finetuning.CALIBRATION = lambda run: None, 8
     for out, (config, *overrides) in json.loads(sys.argv[1]).items():
         training.train(build_config(read_keys(config, overrides)), Run(out), layout)
 """
 
 
 @pytest.fixture(autouse=True)
-def no_reports(monkeypatch):
-    """Their plots would take longer than these jobs."""
+def cheaply(monkeypatch):
+    """A report's plots, and measuring the spread of a reward, would take longer than these jobs."""
+    monkeypatch.setattr("scoresteer.lightning_modules.finetuning.CALIBRATION", 8)
     for command in ("training", "evaluating"):
         monkeypatch.setattr(f"scoresteer.launch.{command}.write_report", lambda run: None)
 
@@ -139,7 +142,14 @@ def test_two_ranks_train_what_one_does(run_of, tmp_path):
 @pytest.mark.parametrize("task", UNSHARDED)
 def test_what_cannot_be_sharded_is_refused(task, run_of, tmp_path):
     with pytest.raises(ss.UserError, match="DDP only"):
-        cli("train", run_of(task, "transformer").config, "--out", tmp_path, "trainer.strategy=fsdp")
+        cli(
+            "submit",
+            run_of(task, "transformer").config,
+            "--out",
+            tmp_path,
+            "trainer.strategy=fsdp",
+            "--dry-run",
+        )
 
 
 @pytest.mark.parametrize("task", TASKS[1:])

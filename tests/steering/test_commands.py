@@ -12,6 +12,7 @@ from scoresteer.datamodules.images import read_image
 from scoresteer.records.run import Run
 from tests.support import CLASSES, TINY, assert_identical, cli, curve, tiny_vae, train
 
+pytestmark = pytest.mark.xdist_group("guides")  # one worker, so that the guides are trained once
 REWARDS = """
 def blue(x): return 8 * (x[:, 2] - x[:, :2].mean(1)).mean((1, 2))
 def not_blue(x): return 3 - blue(x)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from scoresteer.errors import UserError
 from scoresteer.launch.config import Config
 from scoresteer.launch.steering import open_reward
 from scoresteer.launch.tasks import guides
@@ -30,8 +29,6 @@ def build(config: Config, signature: Signature) -> LogH:
 def objective(config: Config, model: LogH, **options: Any) -> "Objective":
     from scoresteer.lightning_modules.learned_h import LearnedH
 
-    if config.trainer.strategy == "fsdp":  # its loss reads a weight outside the network's call
-        raise UserError("The task 'learned-h' runs under DDP only. Leave out trainer.strategy.")
     reward = open_reward(str(config.reward), torch.device("cpu"))
     reward = as_event(reward) if config.h.event else reward
     return LearnedH(
