@@ -20,11 +20,12 @@ from scoresteer.launch.cli import app
 
 JOB = (
     "data.path=shards data.batch_size=8 optimizer.lr=1e-2 wandb.mode=disabled trainer.max_steps=8 "
-    "trainer.precision=32-true trainer.log_every_n_steps=4 trainer.val_check_interval=8 evaluation.every=0"
+    "trainer.precision=32-true trainer.log_every_n_steps=4 trainer.val_check_interval=8 evaluation.every=0 "
+    "ema.others=[0.1]"
 )
-GRID = "evaluation.every=8 evaluation.n=9 evaluation.steps=2 evaluation.scales=1,3"
+GRID = "evaluation.every=8 evaluation.n=9 evaluation.steps=2 evaluation.scales=2,3"
 COMMANDS = [
-    f"train demo --out transformer {JOB} {GRID} model.transformer.width=32 model.transformer.depth=2 "
+    f"train demo --out transformer {JOB} {GRID} model.transformer.width=16 model.transformer.depth=2 "
     "model.transformer.heads=2 model.transformer.expansion=0.5",
     f"train demo --out unet {JOB} {GRID} model.backbone=unet model.unet.widths=[8,8] model.unet.blocks=1",
     "export transformer --out base",
@@ -34,8 +35,25 @@ COMMANDS = [
     f"train controlnet --out controlnet {JOB} base=base",
     f"train ip-adapter --out ip-adapter {JOB} base=base ip_adapter.encoder=encoder",
     *(f"export {task} --out {task}-export" for task in ("lora", "adapter", "controlnet", "ip-adapter")),
+    f"train draft --out draft {JOB} base=base reward=mine.py:red lora.rank=2 finetuning.steps=2",
+    f"train demo --out own {JOB} data.path=points.npz model.network=mine.py:Net",
+    "export own --out own-model",
 ]
-UNWANTED = ("adapter", "controlnet", "ip-adapter", "*/report.html", "*/.*.lock", "*/README.md", "arrays.npz")
+CODE = """from torch import nn
+
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+
+    def forward(self, x, u, condition):
+        return super().forward(x)
+
+
+def red(x):
+    return x[:, 0].mean((1, 2))
+"""
+UNWANTED = ("adapter", "controlnet", "ip-adapter", "*/report.html", "*/.*.lock", "**/README.md", "arrays.npz")
 
 
 def write_inputs():
@@ -43,6 +61,8 @@ def write_inputs():
     images = np.random.default_rng(0).integers(0, 100, (15, 8, 8, 3)) + 150 * np.eye(3)[labels, None, None]
     np.savez("arrays.npz", images=images.astype(np.uint8), labels=labels)
     ss.pack("arrays.npz", "shards", classes=["red", "green", "blue"], validation=3, workers=0)
+    np.savez("points.npz", samples=np.random.default_rng(0).normal(100, 3, (8, 2)))
+    Path("mine.py").write_text(CODE)
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, projection_dim=4, **sizes)
@@ -57,10 +77,12 @@ def outputs():
     x, t, label = torch.randn(3, 3, 8, 8), torch.tensor([0.2, 0.5, 0.9]), torch.tensor([2, -1, 0])
     found = {"x": x, "t": t, "label": label, "pixels": pixels, "labels": labels, "order": batch["index"]}
     found["classifier"] = ss.load("classifier", device="cpu")(x, t)
-    for name in ("transformer", "unet", "base", "lora", *map(str, Path().glob("*-export"))):
+    for name in ("transformer", "unet", "base", "lora", "draft", *map(str, Path().glob("*-export"))):
         model = ss.load(name, device="cpu")
         pictures = model.derive(x.tanh(), {}) if hasattr(model, "derive") else {}
         found[name] = model(x, t, {"label": label} | pictures)
+    own = ss.load("own", device="cpu")
+    found["own"] = own.decode(own(x[:, 0, 0, :2], t))
     return {name: value.contiguous() for name, value in found.items()}
 
 
@@ -68,7 +90,8 @@ if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])
     config._anchored = lambda key, value: value  # paths stay relative, so that the folder can move
-    with tempfile.TemporaryDirectory() as os.environ["SCORESTEER_CACHE"]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(SCORESTEER_CACHE=folder, XDG_STATE_HOME=folder)
         write_inputs()
         for command in COMMANDS:
             app(command.split(), standalone_mode=False)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 wrote, by `write.py`. It is never written again, and every release must open it."""
+"""What each release wrote, by its `write.py`. It is never written again, and later ones must open it."""
 
 import json
 import shutil
@@ -14,28 +14,30 @@ from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from tests.support import cli
 
-FIXTURES = Path(__file__).with_name("version-1")
-RECORDED = safetensors.torch.load_file(FIXTURES / "outputs.safetensors")
 EXPORTS = ["base", "lora-export", "adapter-export", "controlnet-export", "ip-adapter-export"]
 
 
-@pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+def recorded(name):
+    return safetensors.torch.load_file("outputs.safetensors")[name]
+
+
+@pytest.fixture(autouse=True, params=["version-1", "version-2"])
+def in_a_copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "copy"))
     monkeypatch.setattr("scoresteer.networks.hardware.fast_dtype", lambda device: None)
 
 
 def assert_as_recorded(path, name):
-    model, (x, t, label) = ss.load(path, device="cpu"), (RECORDED[key] for key in ("x", "t", "label"))
+    model, (x, t, label) = ss.load(path, device="cpu"), (recorded(key) for key in ("x", "t", "label"))
     pictures = model.derive(x.tanh(), {}) if hasattr(model, "derive") else {}
     found = model(x, t) if name == "classifier" else model(x, t, {"label": label} | pictures)
-    torch.testing.assert_close(found, RECORDED[name], atol=2e-5, rtol=0)
+    torch.testing.assert_close(found, recorded(name), atol=2e-5, rtol=0)
 
 
 def test_the_shards_hold_the_same_samples_in_the_same_order():
     data = ss.ShardDataModule("shards", batch_size=8)
-    torch.testing.assert_close(data.images(torch.arange(12)), (RECORDED["pixels"], RECORDED["labels"]))
-    assert torch.equal(next(iter(data.train_dataloader()))["index"], RECORDED["order"])
+    torch.testing.assert_close(data.images(torch.arange(12)), (recorded("pixels"), recorded("labels")))
+    assert torch.equal(next(iter(data.train_dataloader()))["index"], recorded("order"))
     assert (data.info.classes, data.info.validation_count) == (["red", "green", "blue"], 3)
     assert data.info.fingerprint == Run("transformer").describe()["data"]
 
@@ -43,7 +45,7 @@ def test_the_shards_hold_the_same_samples_in_the_same_order():
 @pytest.mark.parametrize("name", EXPORTS)
 def test_an_export_gives_the_recorded_output(name):
     assert_as_recorded(name, name)
-    assert name == "base" or (RECORDED[name] - RECORDED["base"]).abs().max() > 1e-3
+    assert name == "base" or (recorded(name) - recorded("base")).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("name", ["transformer", "unet", "classifier", "lora"])
@@ -88,3 +90,14 @@ def test_an_evaluation_still_names_the_best_scale(model):
     assert (
         json.loads(cli("sample", model, "--out", "out", "--n", 1, "--json"))["scale"] == stored["best_scale"]
     )
+
+
+@pytest.mark.parametrize("in_a_copy", ["version-2"], indirect=True)
+def test_a_fine_tuning_and_a_network_of_ones_own():
+    assert_as_recorded("draft", "draft")
+    cli("trust", "own-model/network.py:Net")
+    for model in (ss.load(name, device="cpu") for name in ("own", "own-model")):
+        found = model.decode(model(recorded("x")[:, 0, 0, :2], recorded("t")))
+        torch.testing.assert_close(found, recorded("own"))
+    cli("train", "own/config.yaml", "--out", "own", "trainer.max_steps=9")
+    assert max(Run("own").checkpoints()) == 9
