@@ -37,7 +37,7 @@ def _untouched(*layers: nn.Module | None) -> bool:
 
 def _activate(norm: nn.GroupNorm, x: Tensor, moments: list[Tensor]) -> Tensor:
     """silu(norm(x)). Each group's mean and reciprocal deviation, as (2, B, groups), join the `moments`."""
-    sizes = *x.shape[:2], x.shape[2:].numel(), norm.num_groups
+    sizes = len(x), x.shape[1], x.shape[2:].numel(), norm.num_groups
     normed, *found = torch.native_group_norm(x, norm.weight, norm.bias, *sizes, norm.eps)
     moments.append(torch.stack(found))
     return F.silu(normed, inplace=True)

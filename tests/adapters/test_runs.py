@@ -22,7 +22,7 @@ from tests.support import assert_identical, cli, spawn, train
 def runs(tiny_run, clip, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted")
     base = shutil.copytree(tiny_run.path, folder / "base")
-    options = [f"ip_adapter.encoder={clip}", "lora={rank: 4, alpha: 12}"]
+    options = [f"ip_adapter.encoder={clip}", "lora={rank: 4, alpha: 12}", "optimizer.lr=0.1"]
     return {task: adapt(task, base, folder / task, *options) for task in TASKS}
 
 
@@ -192,7 +192,8 @@ def test_the_grid_varies_the_strength_and_reports_adherence(task, figure, runs):
 
 
 def test_a_controlnet_learns_to_follow_its_control(tiny_shards, tmp_path):
-    base = train(tiny_shards, tmp_path / "base", "data.conditions=[]", "evaluation.every=0")
+    longer = "trainer={max_steps: 80, val_check_interval: 80}", "checkpoint.every=80", "optimizer.lr=2e-2"
+    base = train(tiny_shards, tmp_path / "base", "data.conditions=[]", "evaluation.every=0", *longer)
     options = [
         "controlnet.control=lowres",
         "data.batch_size=16",
