@@ -59,13 +59,14 @@ class ArrayDataModule(StreamingDataModule):
         center, spread = _moments(train["sample"], path)
         content = hashlib.sha256()
         for name, split in splits.items():
-            labels = split.get("label", [None] * len(split["sample"]))
+            labels: Any = split.get("label", [None] * len(split["sample"]))
             numbers = class_indices(set(labels) - {None}, classes, path)
             split["label"] = np.array([numbers.get(label, -1) for label in labels], np.int64)
             split["sample"] = _standardised(split["sample"], center, spread)
             for array in split.values() if name == "train" else ():
                 content.update(np.ascontiguousarray(array).data)
-        self._training, self._validation = _Split(train), _Split(splits.get("validation", {"sample": []}))
+        self._training = _Split(train)
+        self._validation = _Split(splits.get("validation", {"sample": np.empty(0)}))
         self._validation_classes, self.budget = np.array([*range(len(classes)), -1]), Budget(0, 0, "")
         conditions = self._conditions(path, ["label"] * bool(classes) + ["vector"] * ("vector" in train))
         self.info = DataInfo(
