@@ -62,14 +62,14 @@ class Drawing:
         """The samples numbered from `start` up to `stop`."""
         self._turn_to(point)
         shown: list[tuple[Tensor, Tensor]] = []
-        finite: list[Tensor] = []
+        finite = torch.ones((), dtype=torch.bool)
 
         def chunks() -> Iterator[Draws]:
             size = self.settings.batch_size or fitting_batch(self.sweep.model)
             for index in (start + i for i in in_step(stop - start, size, self.poll, f"Scale {point.name}")):
                 condition = self.asked.condition(index)
                 decoded = self.sweep.model.decode(self.sweep.generate(point.scale, index, condition))
-                finite.append(decoded.isfinite().all())
+                finite.logical_and_(decoded.isfinite().all().cpu())
                 images = self._checked(to_pixels(decoded.nan_to_num()))
                 if (previewed := torch.isin(index, self.layout) | (index == 0)).any():  # 0 fills the gaps
                     shown.append((images[previewed].cpu(), index[previewed]))
@@ -80,7 +80,7 @@ class Drawing:
         adapted = adapted_in(self.sweep.model)
         with adapted.at(point.strength) if adapted else nullcontext(), torch.no_grad():
             draws = assemble(stop - start, chunks())
-        if ranks.most(not all(finite)):  # on all ranks together, so that they can go on to other work
+        if ranks.most(not finite):  # on all ranks together, so that they can go on to other work
             raise UserError(
                 f"The samples at scale {point.name} hold NaN or infinity. Lower it, or take more steps."
             )

@@ -11,17 +11,25 @@ NEIGHBOURS = 3
 PAIRS = 2**20  # at a time
 
 
-def _split(rows: Tensor, others: Tensor) -> tuple[Tensor, ...]:
-    """Blocks whose pairs with all the `others` (n, D) take little memory beside those."""
-    return rows.split(max(1, others.shape[1] // 16, PAIRS // len(others)))
+def _products(x: Tensor, y: Tensor, start: Tensor, alpha: float) -> Iterator[tuple[slice, Tensor]]:
+    """start + alpha x y^T, for each few rows of x.
+
+    Every block reuses one buffer, which is small beside y (n, D). Callers fill results that they made in
+    advance: small tensors kept between large ones would fragment the heap.
+    """
+    size = max(1, y.shape[1] // 16, PAIRS // len(y))
+    buffer = x.new_empty(min(size, len(x)), len(y))
+    for first in range(0, len(x), size):
+        part = x[rows := slice(first, first + size)]
+        yield rows, torch.addmm(start, part, y.T, alpha=alpha, out=buffer[: len(part)])
 
 
 def kernel_sums(x: Tensor, y: Tensor) -> Tensor:
     """sum_j k(x_i, y_j) as (n,), for k(a, b) = (a^T b / D + 1)^3. If y is x, without j = i."""
-    one, width = x.new_ones(()), x.shape[1]
-    parts = [torch.addmm(one, part, y.T, alpha=1 / width).pow_(3).sum(1) for part in _split(x, y)]
-    own = (torch.linalg.vector_norm(x, dim=1).double().square() / width + 1) ** 3
-    return torch.cat(parts).double() - (own if y is x else 0)
+    sums, width = x.new_empty(len(x), dtype=torch.float64), x.shape[1]
+    for rows, block in _products(x, y, x.new_ones(()), 1 / width):
+        sums[rows] = block.pow_(3).sum(1)
+    return sums - (torch.linalg.vector_norm(x, dim=1).double().square() / width + 1) ** 3 if y is x else sums
 
 
 def kernel_distance(x: Tensor, real: Tensor, among_real: Tensor) -> Estimate:
@@ -33,17 +41,19 @@ def kernel_distance(x: Tensor, real: Tensor, among_real: Tensor) -> Estimate:
     return Estimate((within.mean() - 2 * across.mean() + among_real).item(), 2 * (within - across).cpu())
 
 
-def _distances(x: Tensor, y: Tensor) -> Iterator[Tensor]:
-    """The squared distances (rows, len(y)) of each few rows of x."""
-    norms = torch.linalg.vector_norm(y, dim=1).square()
-    for part in _split(x, y):
-        yield torch.addmm(norms, part, y.T, alpha=-2).add_(part.square().sum(1, keepdim=True))
+def _distances(x: Tensor, y: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The squared distances to y of each few rows of x."""
+    for rows, block in _products(x, y, torch.linalg.vector_norm(y, dim=1).square(), -2):
+        yield rows, block.add_(x[rows].square().sum(1, keepdim=True))
 
 
 def nearest(x: Tensor) -> tuple[Tensor, Tensor]:
     """The squared distances and the indices (n, NEIGHBOURS + 2) of each row's nearest, itself first."""
-    found = [block.topk(NEIGHBOURS + 2, largest=False) for block in _distances(x, x)]
-    return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])
+    distances = x.new_empty(len(x), NEIGHBOURS + 2)
+    indices = torch.empty_like(distances, dtype=torch.int64)
+    for rows, block in _distances(x, x):
+        distances[rows], indices[rows] = block.topk(NEIGHBOURS + 2, largest=False)
+    return distances, indices
 
 
 def precision_and_recall(x: Tensor, real: Tensor, real_radii: Tensor) -> tuple[Estimate, Estimate]:
@@ -56,8 +66,7 @@ def precision_and_recall(x: Tensor, real: Tensor, real_radii: Tensor) -> tuple[E
     n, (radii, neighbours) = len(x), nearest(x)
     radius, wider = radii[:, NEIGHBOURS].contiguous(), radii[:, NEIGHBOURS + 1].contiguous()
     precise, change, recalled = x.new_zeros(n, dtype=torch.bool), x.new_zeros(n), x.new_zeros(())
-    for distances, real_radius in zip(_distances(real, x), _split(real_radii, x), strict=True):
-        precise |= (distances - real_radius[:, None]).amin(0) <= 0
+    for rows, distances in _distances(real, x):
         row, ball = (distances <= wider).nonzero().T
         inside = distances[row, ball] <= radius[ball]
         covers = row[inside].bincount(minlength=len(distances))
@@ -68,5 +77,6 @@ def precision_and_recall(x: Tensor, real: Tensor, real_radii: Tensor) -> tuple[E
         pairs = (row[near, None] * n + neighbours[ball[near], 1 : NEIGHBOURS + 1]).unique()
         point, left_out = pairs // n, pairs % n
         change += left_out[(covers[point] == 0) | (sole[point] == left_out)].bincount(minlength=n)
+        precise |= distances.sub_(real_radii[rows, None]).amin(0) <= 0
     influence = (1 - n) / len(real) * change.double().cpu()
     return Estimate.share(precise), Estimate(recalled.item() / len(real), influence, 2 / len(real) ** 2)
