@@ -38,7 +38,8 @@ def parts(tiny_shards, tmp_path_factory):
         folder / "base",
         "data.conditions=[]",
         "evaluation.every=0",
-        "model.transformer.patch=2",
+        "model.transformer={patch: 2, local: false, skip: false}",  # in 60 steps this one finds every colour
+        "loss.times.mean=0",
         "optimizer.lr=0.015",
         *longer,
     )
