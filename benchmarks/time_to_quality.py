@@ -34,7 +34,8 @@ from scoresteer.pixels import from_pixels, to_pixels
 
 DEVICE = torch.device("cpu")  # on a GPU, budgets of seconds would go to compiling
 FOLDER, SEEDS, N, STEPS, SCALES = OUT / "time-to-quality", 3, 500, 10, (1.5, 2.5, 4)
-THEIR_BUDGETS, OUR_BUDGETS = (160, 80), (5, 10, 20)
+THEIR_BUDGETS = {"fashion": (160, 80), "cifar": (80, 40)}
+OUR_BUDGETS = {"fashion": (10, 20, 40), "cifar": (5, 10, 20)}
 RECIPES = {
     "diffusers": [
         *({"widths": (16, 32, 64), "batch": 16, "lr": lr} for lr in (3e-3, 1.5e-3, 8e-3)),
@@ -125,7 +126,10 @@ def ours(name, budget, seed):
 
 
 def crossing(curve, level):
-    """When the (seconds, distance) points first fall to `level`, on log-log axes. It never extrapolates."""
+    """When the (seconds, distance) points first fall to `level`, on log-log axes. It never extrapolates.
+
+    A curve that starts below the level gives its first time, and one that stays above gives infinity.
+    """
     if curve[0][1] <= level:
         return curve[0][0]
     for (t0, d0), (t1, d1) in pairwise(curve):
@@ -138,19 +142,19 @@ def compare(name, train_only):
     rivals = {
         (peer, budget): theirs(name, peer, budget, k)
         for peer, k in CHOSEN[name].items()
-        for budget in THEIR_BUDGETS
+        for budget in THEIR_BUDGETS[name]
     }
-    runs = {(seed, budget): ours(name, budget, seed) for seed in range(SEEDS) for budget in OUR_BUDGETS}
+    runs = {(seed, budget): ours(name, budget, seed) for seed in range(SEEDS) for budget in OUR_BUDGETS[name]}
     if train_only:
         return
     levels = {key: quality(name, *rival) for key, rival in rivals.items()}
     reached = {key: quality(name, label, load) for key, (label, load, _) in runs.items()}
     report(f"{name}: our start and finish, outside the loop", [run[2] for run in runs.values()], " s")
     for judge in next(iter(levels.values())):
-        curves = [[(t, reached[seed, t][judge]) for t in OUR_BUDGETS] for seed in range(SEEDS)]
-        for k, budget in enumerate(OUR_BUDGETS):
+        curves = [[(t, reached[seed, t][judge]) for t in OUR_BUDGETS[name]] for seed in range(SEEDS)]
+        for k, budget in enumerate(OUR_BUDGETS[name]):
             report(f"{name}, {judge}: our distance after {budget} s", [curve[k][1] for curve in curves], "")
-        for budget in THEIR_BUDGETS:
+        for budget in THEIR_BUDGETS[name]:
             both = {peer: round(levels[peer, budget][judge], 2) for peer in RECIPES}
             ratios = [budget / crossing(curve, min(both.values())) for curve in curves]
             report(f"{name}, {judge}: sooner than the better peer's {budget} s", ratios, **both)
@@ -175,7 +179,9 @@ def main(
             continue
         for peer, recipes in RECIPES.items():
             for choice, recipe in enumerate(recipes):
-                print(name, peer, recipe, quality(name, *theirs(name, peer, min(THEIR_BUDGETS), choice)))
+                print(
+                    name, peer, recipe, quality(name, *theirs(name, peer, min(THEIR_BUDGETS[name]), choice))
+                )
 
 
 if __name__ == "__main__":

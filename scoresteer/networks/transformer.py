@@ -86,7 +86,10 @@ class Transformer(nn.Module):
             h = block(h, embedding, context)
         patches = self.head(modulate(h, *self.modulation(embedding).chunk(2, -1)))
         output = F.pixel_shuffle(patches.mT.unflatten(2, self.grid), self.patch)[..., :height, :width]
-        return torch.addcmul(*output.chunk(2, 1), x) / 4 if self.skip else output
+        if not self.skip:
+            return output
+        offset, gain = output.chunk(2, 1)
+        return torch.addcmul(offset, gain, x)
 
 
 def _sinusoids(rows: int, columns: int, width: int) -> Tensor:

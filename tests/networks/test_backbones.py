@@ -111,6 +111,6 @@ def test_a_local_mixer_reaches_the_eight_neighbours_alone():
 
 def test_the_skip_carries_detail_that_the_tokens_have_no_room_for():
     network = Transformer((3, 8, 8), settings.Transformer(width=4, depth=1, heads=1, patch=4, skip=True))
-    network.head.bias.data[48:] = 4
+    network.head.bias.data[48:] = 1
     x = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(network(x, T), x)

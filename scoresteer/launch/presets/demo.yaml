@@ -5,7 +5,7 @@ data:
 model:
   transformer: {width: 64, depth: 2, heads: 2, patch: 4, expansion: 2, local: true, skip: true}
 loss:
-  times: {mean: 0.2}
+  times: {mean: -0.3, std: 1.2}  # higher levels learn the classes sooner, but leave grain
 optimizer:
   lr: 1e-2
   decay: 0.9
