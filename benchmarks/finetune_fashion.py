@@ -20,7 +20,7 @@ RECIPE = [
     *("data.batch_size=64", "loss.times.mean=0", "optimizer.lr=0.015", "trainer.max_steps=1600"),
 ]
 REWARDS = Path(__file__).absolute().with_name("finetune_rewards.py")
-CASES = ["ddpo:jpeg", "ddpo:white", "draft:stripes", "draft:brightness"]
+CASES = ["ddpo:jpeg", "draft:stripes", "adjoint:brightness", "ddpo:white", "draft:brightness"]
 
 
 def scoresteer(*arguments):

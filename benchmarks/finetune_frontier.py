@@ -31,6 +31,13 @@ METHODS = {
     "ddpo": (ss.DDPO, "ddpo", LAMBDAS[1:], "#ea580c"),
     "reward-weighted": (RewardWeighted, "adjoint", LAMBDAS[:2], "#9333ea"),
 }
+OFFSETS = {
+    "adjoint": (-8, 6),
+    "draft": (3, -10),
+    "ddpo": (6, -3),
+    "reward-weighted": (6, -3),
+    "SMC": (-20, 4),
+}
 
 
 def tuned(name, temperature):
@@ -66,7 +73,9 @@ def by_smc(temperature):
 def line(axes, name, colour, temperatures, kls, values):
     axes.plot(kls, values, "o-", color=colour, label=name, markersize=4)
     for temperature, *point in zip(temperatures, kls, values, strict=True):
-        axes.annotate(f"{temperature:g}", point, (4, -9), textcoords="offset points", color=colour, size=8)
+        axes.annotate(
+            f"{temperature:g}", point, OFFSETS[name], textcoords="offset points", color=colour, size=8
+        )
 
 
 def main():
@@ -104,7 +113,7 @@ def main():
         sheet = Image.open(file)
         axes.imshow(sheet.crop((0, 0, sheet.width, sheet.height * 8 // 10)), "gray", vmin=0, vmax=255)
         axes.set_title(title, size=10)
-        axes.axis("off")
+        axes.set(xticks=[], yticks=[])  # the frame shows a sheet that is all white
     figure.savefig(OUT / "finetune-frontier.png", dpi=110)
 
 

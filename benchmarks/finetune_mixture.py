@@ -1,6 +1,7 @@
 """Mode weights after fine-tuning a Gaussian mixture, against those of p(x) exp(r(x) / lambda) / Z."""
 
 import logging
+import sys
 
 import pytorch_lightning as pl
 import torch
@@ -52,10 +53,10 @@ def reached(method, mixture, temperature, seed):
     return mixture.log_joint(x, torch.tensor(0.0)).softmax(1).mean(0)
 
 
-def main():
+def main(temperatures):
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     mixture = ss.GaussianMixture(WEIGHTS, MEANS, COVARIANCES)
-    for temperature in (4.0, 1.0):
+    for temperature in temperatures:
         exact = tilted_weights(mixture, temperature)
         for method in (ss.AdjointMatching, RewardWeighted):
             found = torch.stack([reached(method, mixture, temperature, seed) for seed in SEEDS])
@@ -68,4 +69,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main([float(word) for word in sys.argv[1:]] or [4.0, 2.0, 1.0])

@@ -3,6 +3,7 @@ task: adjoint
 data:
   batch_size: 8
 finetuning:
+  relative: 0.5  # the tilt itself leaves the data at lower values
   steps: 20
   visits: 5
   scale: 1  # under guidance the target is no longer exact
