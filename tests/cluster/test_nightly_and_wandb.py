@@ -82,10 +82,10 @@ def mirrored(tiny_shards, tmp_path_factory):
             "WANDB_BASE_URL": "http://127.0.0.1:1",
         }.items():
             patch.setenv(name, str(value))
+        plain = "model.transformer={local: false, skip: false}"  # so that the head's bias is the output's
         for steps in (6, 12):
-            run = train(
-                tiny_shards, home / "run", "wandb.mode=auto", f"trainer.max_steps={steps}", "nightly.n=90"
-            )
+            keys = "wandb.mode=auto", f"trainer.max_steps={steps}", "nightly.n=90", "loss.times.mean=0"
+            run = train(tiny_shards, home / "run", plain, *keys)
         broken = checkpoints.read(run.checkpoint(12))
         broken["ema"]["network.head.bias"] = torch.full_like(broken["ema"]["network.head.bias"], -9)
         checkpoints.write(run.checkpoint(14), broken | {"step": 14})
