@@ -1,4 +1,4 @@
-"""Training speed of two one-thread ranks against one, on the demo's model, at equal global batch.
+"""Training speed of two one-thread ranks against one, on a small transformer, at equal global batch.
 
 python benchmarks/scaling.py
 """
@@ -17,6 +17,7 @@ def images_per_second(devices, batch):
     job = [
         f"trainer.devices={devices}",
         f"data.batch_size={batch}",
+        "model.transformer={width: 96, depth: 3, heads: 3, local: false, skip: false}",
         "trainer.max_steps=42",
         "trainer.log_every_n_steps=6",
         "evaluation.every=0",

@@ -1,7 +1,7 @@
 task: draft
 base: base
 base_step: null
-base_digest: 596ad1b56a34d7c3
+base_digest: f28f31d3be390712
 reward: mine.py:red
 seed: 0
 data:

@@ -100,8 +100,8 @@ loss:
   weighting: velocity
   times:
     distribution: logit-normal
-    mean: 0.2
-    std: 1.0
+    mean: -0.3
+    std: 1.2
     min_level: 0.002
   condition_dropout: 0.1
 optimizer:
