@@ -39,7 +39,7 @@ def parts(tiny_shards, tmp_path_factory):
         "data.conditions=[]",
         "evaluation.every=0",
         "model.transformer={patch: 2, local: false, skip: false}",  # in 60 steps this one finds every colour
-        "loss.times.mean=0",
+        "loss.times={mean: 0, std: 1}",
         "optimizer.lr=0.015",
         *longer,
     )

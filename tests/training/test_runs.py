@@ -70,7 +70,7 @@ def test_saving_memory_changes_nothing(tiny_shards, tiny_run, tmp_path, option):
 def test_a_stopped_grid_keeps_its_cells_and_is_finished(tiny_shards, tiny_run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(signals.Stopped):
         patch.setattr(signals, "received", 0)
-        before(patch, Grid, "_add_cell", lambda *a: a[4] == 3 and os.kill(os.getpid(), signal.SIGTERM))
+        before(patch, Grid, "_add_cell", lambda *a: a[3].scale == 3 and os.kill(os.getpid(), signal.SIGTERM))
         train(tiny_shards, tmp_path)
     (partial,) = Run(tmp_path).results()
     assert (partial.step, partial.missing, max(Run(tmp_path).checkpoints())) == (6, [3], 6)
