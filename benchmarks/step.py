@@ -27,7 +27,6 @@ WINDOW = 25  # steps: one logging period, so that each window pays for one
 JOBS = {
     "the demo's transformer": ("demo", "fashion", []),
     "a transformer of width 192": ("demo", "fashion", ["model.transformer={width: 192, depth: 3, heads: 3}"]),
-    "a U-Net": ("cifar10", "cifar", ["model.unet={widths: [32, 64], blocks: 1}", "data.batch_size=16"]),
 }
 
 
