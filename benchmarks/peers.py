@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.diffusion.schedules import EDM, Discrete
 from scoresteer.networks.hardware import fast_dtype, prepare_for_sampling
+from scoresteer.pixels import from_pixels
 
 
 class Peer(NetworkDenoiser):
@@ -103,7 +104,7 @@ def for_sampling(model):
     return model
 
 
-def train(name, images, labels, classes, seconds, lr, batch, seed=0, clock=time.perf_counter, **size):
+def train(name, images, labels, classes, seconds, lr, batch, seed=0, **size):
     """The averaged model after `seconds` of fused AdamW with warm-up, linear decay and clipping.
 
     The images are on the device already. bfloat16 is used wherever the hardware has it.
@@ -113,21 +114,20 @@ def train(name, images, labels, classes, seconds, lr, batch, seed=0, clock=time.
     average, weights = copy.deepcopy(model).eval().requires_grad_(False), list(model.parameters())
     optimizer = torch.optim.AdamW(model.groups(lr), betas=(0.9, 0.99), weight_decay=1e-4, fused=True)
     peaks, averaged = [group["lr"] for group in optimizer.param_groups], list(average.parameters())
-    average.autocast = dtype = fast_dtype(device)
-    step, start = 0, clock()
-    while (progress := (clock() - start) / seconds) < 1:
+    dtype = fast_dtype(device)
+    step, start = 0, time.perf_counter()
+    while (progress := (time.perf_counter() - start) / seconds) < 1:
         step += 1
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * min(step / 30, 1, (1 - progress) / 0.8)
         rows = torch.randint(len(images), (batch,), device=device)
         y = labels[rows].masked_fill(torch.rand(batch, device=device) < 0.1, len(classes))
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            loss = model.loss(images[rows] / 127.5 - 1, y)
+            loss = model.loss(from_pixels(images[rows]), y)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         with torch.no_grad():
             torch._foreach_lerp_(averaged, weights, 1 - math.pow(1 - 1 / step, 18))
-    average.images_seen = step * batch
     return average
