@@ -10,6 +10,10 @@ class UserError(ValueError):
     """Its message names the file or key and the remedy. The command line prints it with no traceback."""
 
 
+class Damaged(UserError):
+    """A file is cut short or altered."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The remedy for an unknown name: the nearest choice, or else the first few."""
     names = list(choices)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from scoresteer.datamodules.bad import Budget
@@ -97,6 +98,11 @@ class ShardDataModule(StreamingDataModule):
         """The unflipped uint8 pixels (n, C, H, W) of these training samples, and their labels or -1."""
         batch = self._fetch(self._images, indices)
         return batch["image"], batch["label"]
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """The (count,) labels of all training samples, with -1 for none. No image is read."""
+        return torch.from_numpy(self._images.index["label"].astype(np.int64))
 
     def conditions(self, indices: Tensor) -> Condition:
         """The conditions of these training samples as the model takes them, on the CPU."""

@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 from ruamel.yaml import YAML, YAMLError
 
 from scoresteer.errors import UserError, suggest
@@ -58,6 +58,8 @@ class Config(Section):
     """The hash that the base's weights must have. Training fills it in."""
     reward: str | None = None
     """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
+    pins: dict[str, str] = Field(default_factory=dict)
+    """Hashes and hub revisions of the other models that the run depends on. Training fills them in."""
     seed: Seed = 0
     """Seed of the initial weights, the order of the data and the training noise."""
     data: Data | None = None

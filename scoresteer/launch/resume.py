@@ -22,6 +22,7 @@ CHANGEABLE = (
     *("trainer.", "execution.", "evaluation.", "checkpoint.", "wandb.", "slurm.", "nightly."),
     *("optimizer.lr.", "optimizer.clip.", "optimizer.decay.", "ema.others.", "finetuning.watch_every."),
     *(f"data.{key}." for key in data.OPERATIONAL),
+    "pins.",  # they are verified when the models that they name are opened
 )
 # What an adapter's run fills in from its base when it starts. They are compared once they are filled in.
 FROM_BASE = (

@@ -8,15 +8,11 @@ from typing import Any
 
 import torch
 
-from scoresteer.errors import UserError
+from scoresteer.errors import Damaged, UserError
 from scoresteer.files import atomic
 from scoresteer.records.run import FORMAT_VERSION, Run, check_version
 
 log = logging.getLogger(__name__)
-
-
-class Damaged(UserError):
-    """The file is cut short, altered, or not a checkpoint."""
 
 
 def write(path: Path, checkpoint: dict[str, Any]) -> None:

@@ -7,14 +7,14 @@ import time
 from itertools import product
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, computed_field
 
-from scoresteer.errors import UserError
+from scoresteer.errors import Damaged, UserError
 from scoresteer.records.figures import Basis, Record, Scores
 
-RESULT_VERSION = 2
+RESULT_VERSION = 3
 CFG_CONVENTION = (
     "u + scale (c - u): 0 is unconditional, 1 is conditional, and Ho and Salimans's w is scale - 1"
 )
@@ -62,6 +62,8 @@ class Protocol(Basis):
         default={}
     )  # the steps, intervals and averages tried; in a search, every axis
     search: bool = False
+    # The shares in which classes were asked for: the reference's, or equal ones, as up to format 2.
+    shares: Literal["reference", "equal"] = "equal"
 
     @property
     def key(self) -> str:
@@ -98,7 +100,8 @@ class Cell(Scores):
 class Result(Record):
     format_version: int = RESULT_VERSION
     step: int
-    weights: str
+    weights: str  # a hash of the model
+    model: str | None = None  # its name, unless the result lies in the run that trained it
     convention: str
     protocol: Protocol
     scales: list[float]
@@ -116,12 +119,14 @@ class Result(Record):
             if stored["format_version"] <= RESULT_VERSION:
                 return cls.model_validate(stored)
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged. Delete it, and evaluate that step again.") from None
+            raise Damaged(f"{path} is damaged. Evaluate that step again.") from None
         raise UserError(f"{path} has format version {stored['format_version']}. Upgrade scoresteer.")
 
     @property
     def name(self) -> str:
-        return f"step-{self.step:08d}-{self.protocol.key}"
+        """The stem of its file. Several models' results can share a folder."""
+        name = f"step-{self.step:08d}-{self.protocol.key}"
+        return f"{name}-{self.weights[:8]}" if self.model else name
 
     @property
     def points(self) -> list[Point]:

@@ -3,15 +3,15 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from scoresteer.errors import UserError
+from scoresteer.errors import Damaged, UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.records.result import Result
 
-FORMAT_VERSION = 2  # of run folders, checkpoints and exports
+FORMAT_VERSION = 3  # of run folders, checkpoints and exports
 LOCK_PATIENCE = 5.0  # seconds; the loader processes of a killed job hold its lock until they notice
 
 
@@ -60,8 +60,11 @@ class Run:
         return {step: self.checkpoint(step) for step in sorted(int(match[1]) for match in matches if match)}
 
     def results(self) -> list[Result]:
-        """The evaluations, by step and then by age."""
-        results = [Result.read(path) for path in self.evaluations.glob("step-*.json")]
+        """Every evaluation in the folder, by step and then by age. A damaged one counts as not made."""
+        results = []
+        for path in self.evaluations.glob("step-*.json"):
+            with suppress(Damaged):
+                results.append(Result.read(path))
         return sorted(results, key=lambda result: (result.step, result.updated))
 
     def history(self) -> list[dict[str, float]]:

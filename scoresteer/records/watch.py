@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from scoresteer.records.result import Record
-from scoresteer.records.run import check_version
+from scoresteer.records.run import Run, check_version
 
 FOLDER = "rewards"  # within a run
 LEAST_DIVERSITY, MOST_AGREEMENT_LOST, MOST_DRIFT = 0.5, 0.1, 1.0
@@ -68,3 +68,14 @@ class Check(Record):
             *([] if self.agreement is None else [f"label agreement {self.agreement:.1%}"]),
         ]
         return ", ".join(figures)
+
+
+def last_unhacked_step(run: Run) -> int | None:
+    """Return the step of the last check without signs of reward hacking, if the newest check has them.
+
+    It is 0 if only the base passed, and None if there is no hacking to avoid.
+    """
+    checks = Check.all_in(run.path / FOLDER)
+    if not checks or not checks[-1].symptoms(checks[0]):
+        return None
+    return max(check.step for check in checks if not check.symptoms(checks[0]))

@@ -140,3 +140,9 @@ class Nightly(Section):
     """Its time limit. A grid that is cut short goes on the next night."""
     sigmas: PositiveFloat = 3.0
     """A regression is a distance this many standard errors above the best earlier one."""
+
+
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a plain config without `slurm.setup`, where people export their tokens."""
+    slurm = {key: value for key, value in config.get("slurm", {}).items() if key != "setup"}
+    return config | {"slurm": slurm}
