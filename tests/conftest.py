@@ -1,3 +1,5 @@
+"""Fixtures for the whole suite. SCORESTEER_BF16=1 or 0 runs it as on hardware with or without bfloat16."""
+
 import os
 import shutil
 import tempfile

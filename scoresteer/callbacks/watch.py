@@ -31,6 +31,7 @@ from scoresteer.evaluation.sheets import preview_layout, save_sheet
 from scoresteer.files import write_json
 from scoresteer.lightning_modules.finetuning import Finetuning
 from scoresteer.lightning_modules.objective import record
+from scoresteer.networks.hardware import in_float32
 from scoresteer.pixels import to_pixels
 from scoresteer.records.watch import Check
 from scoresteer.settings.evaluation import Evaluation
@@ -153,8 +154,9 @@ class RewardWatch(EachStep):
             return torch.zeros(0)
         first = {name: value[: len(index)] for name, value in fields(condition).items()} or None
         randomness = Randomness.of(self.settings.seed, index.to(model.device))
-        paths = roll_out(module.guided(model), first, module.finetuning.steps, randomness)
-        with module.base(model) as base:
+        with in_float32(model, model.device):
+            paths = roll_out(module.guided(model), first, module.finetuning.steps, randomness)
+        with module.base(model) as base, in_float32(base, model.device):
             return divergence(paths, module.guided(base))
 
     def judge(self, drawn: _Drawn, step: int, rows: list[str]) -> Check:

@@ -1,7 +1,5 @@
 """Denoising score matching over an adapter's weights alone."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -18,10 +16,6 @@ class Adaptation(ConditionalDSM):
     A control or prompt image that the batch lacks is derived from the sample: from the condition's `pixels`
     if it has them, and otherwise from x, decoded.
     """
-
-    def __init__(self, model: Adapted, *args: Any, **options: Any) -> None:
-        model.base.autocast = None  # it was loaded for sampling; in training the Trainer's precision holds
-        super().__init__(model, *args, **options)
 
     def losses(self, model: Adapted, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:  # type: ignore[override]
         given = fields(condition)

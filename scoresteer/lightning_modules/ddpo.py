@@ -1,6 +1,6 @@
 """Policy gradients for black-box rewards (Black et al., 2024), with a KL at each step (Fan et al., 2023)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -92,10 +92,25 @@ class DDPO(Finetuning):
             rows = value.reshape(total, -1).float().nan_to_num()
             alike &= torch.cdist(rows[mine], rows, p=torch.inf) < SAME
         paths = self.roll_out(condition, randomness)
+        if self.mixed_precision:
+            paths = self.with_exact_estimates(paths, randomness)
         rewards = self.rewards(paths.samples, condition)
         return _Episode(
             paths, rewards, *advantages(rewards, self.everyone(rewards), alike, self.deviation), randomness
         )
+
+    def with_exact_estimates(self, paths: Paths, randomness: Randomness) -> Paths:
+        """Return the paths with float32 estimates at the steps that the updates will visit.
+
+        The likelihood ratio then starts at 1, and moves with the weights alone.
+        """
+        turns = [self.visited_steps(paths, randomness, turn) for turn in range(self.ddpo.updates)]
+        steps = torch.cat(turns)
+        if len(steps) > len(paths.states):
+            steps = paths.all_steps()
+        columns = torch.arange(steps.shape[1], device=steps.device)
+        exact = self.exact_estimates(self.model, paths, steps)
+        return replace(paths, estimates=paths.estimates.index_put((steps, columns), exact))
 
     def descend(self, optimizer: Any, closure: Any) -> None:
         def replay() -> Any:

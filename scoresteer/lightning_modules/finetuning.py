@@ -12,10 +12,11 @@ from torch import Tensor
 
 from scoresteer.adapters.adapted import Adapted
 from scoresteer.diffusion.conditions import Condition
-from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser, class_indices
+from scoresteer.diffusion.denoiser import Denoiser, class_indices
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
 from scoresteer.lightning_modules.objective import Losses, Objective, logging_period
+from scoresteer.networks.hardware import in_float32
 from scoresteer.networks.own import makes_arrays
 from scoresteer.settings import finetuning as settings
 from scoresteer.settings.section import Given
@@ -56,9 +57,6 @@ class Finetuning(Objective):
         finetuning: Given[settings.Finetuning] = None,
         **options: Any,
     ) -> None:
-        for part in model.modules():
-            if isinstance(part, NetworkDenoiser):
-                part.autocast = None  # it was loaded for sampling; in training the Trainer's precision holds
         if not any(p.requires_grad for p in model.parameters()):
             raise UserError("The model is frozen. Give Adapted(model, LoRA(model)), or Full in LoRA's place.")
         super().__init__(model, **options)
@@ -153,16 +151,40 @@ class Finetuning(Objective):
             )
         self.calibrated = True
 
-    def visit(self, paths: Paths, randomness: Randomness, turn: int = 0) -> Visit:
-        """Evenly spaced steps from a random start. Later turns fill the gaps of earlier ones."""
-        count, visits = len(paths.states), min(self.finetuning.visits, len(paths.states))
+    def visited_steps(self, paths: Paths, randomness: Randomness, turn: int = 0) -> Tensor:
+        """Return (V, B) evenly spaced steps from a random start. Later turns fill the earlier ones' gaps."""
+        count = len(paths.states)
+        visits = min(self.finetuning.visits, count)
         start = (randomness.fork("visit").uniform() * count).long() + turn
-        steps = (start + torch.arange(visits, device=start.device)[:, None] * count // visits) % count
-        with torch.no_grad(), self.base(self.model) as base:
-            reference = paths.evaluate(self.guided(base), steps)
+        return (start + torch.arange(visits, device=start.device)[:, None] * count // visits) % count
+
+    @property
+    def mixed_precision(self) -> bool:
+        """Whether the Trainer's autocast is on."""
+        return torch.is_autocast_enabled(self.device.type)
+
+    @torch.no_grad()
+    def exact_estimates(self, model: Denoiser, paths: Paths, steps: Tensor) -> Tensor:
+        """Return the model's guided (V, B, ...) estimates at these steps, computed in float32.
+
+        Estimates that are subtracted must come from here. In bfloat16 the least change of a weight makes
+        the whole network round differently, CFG multiplies that, and the KL sums its square over the sample.
+        """
+        with in_float32(model, self.device):
+            return paths.evaluate(self.guided(model), steps)
+
+    def visit(self, paths: Paths, randomness: Randomness, turn: int = 0) -> Visit:
+        """Evaluate the model and its base again at the `visited_steps`."""
+        steps = self.visited_steps(paths, randomness, turn)
+        with self.base(self.model) as base:
+            reference = self.exact_estimates(base, paths, steps)
         clean = paths.evaluate(self.guided(self.model), steps)
-        change, share = clean - reference, count / visits
-        return Visit(steps, clean, change, share * paths.inner(change, change, steps).sum(0) / 2, share)
+        if self.mixed_precision:  # the value is exact; the gradient, which rounding does not harm, stays fast
+            clean = self.exact_estimates(self.model, paths, steps) + (clean - clean.detach())
+        change = clean - reference
+        share = len(paths.states) / len(steps)
+        kl = share * paths.inner(change, change, steps).sum(0) / 2
+        return Visit(steps, clean, change, kl, share)
 
     def temperature(self, kl: Tensor) -> Tensor:
         """lambda, given the (B,) KLs of this rank's paths."""

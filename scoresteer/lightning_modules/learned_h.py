@@ -53,9 +53,11 @@ class LearnedH(NoisyObjective):
 
     @torch.no_grad()
     def log_weights(self, x: Tensor) -> Tensor:
-        """(B, outputs) values of r / temperature."""
-        reward, x = self.reward[0].to(x.device), self.decode(x) if self.decode else x
-        values = reward(x)[:, None] if self.labels is None else reward.table(x, self.labels.to(x.device))
+        """Return (B, outputs) values of r / temperature. The reward runs in float32."""
+        reward = self.reward[0].to(x.device)
+        x = self.decode(x).float() if self.decode else x
+        with torch.autocast(x.device.type, enabled=False):  # exp would multiply its rounding
+            values = reward(x)[:, None] if self.labels is None else reward.table(x, self.labels.to(x.device))
         return values.float() / self.temperature
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

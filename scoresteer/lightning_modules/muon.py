@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,22 +10,22 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from scoresteer import ranks
-from scoresteer.networks.hardware import fast_dtype
 from scoresteer.settings.training import Optimizer
 
 BUCKET = 2**26  # weights that are gathered and orthogonalised at a time, which bounds the memory for it
 NARROWEST = 32  # a matrix with a shorter side is an input or output layer, where Muon loses
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """About U V^T for each U S V^T in (N, rows, columns), by five quintic Newton-Schulz steps.
+def orthogonalise(matrices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return about U V^T for each U S V^T in (N, rows, columns), by five quintic Newton-Schulz steps.
 
-    The result stays in the hardware's fast dtype, which halves what the ranks exchange.
+    The steps run in `dtype`, by default that of the matrices. The result stays in it: in bfloat16, that
+    halves what the ranks exchange.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalise(matrices.mT, dtype).mT
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    x = x.to(fast_dtype(x.device) or x.dtype)
+    x = x.to(dtype or x.dtype)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
@@ -47,9 +48,10 @@ class Muon(torch.optim.Optimizer):
 
     The factor gives the update AdamW's typical size (Liu et al., 2025). Matrices of one shape form a group
     and are orthogonalised as a batch. The state exists from the start, so a checkpoint is copied into it.
+    `dtype` is that of `orthogonalise`.
     """
 
-    def __init__(self, model: nn.Module, settings: Optimizer) -> None:
+    def __init__(self, model: nn.Module, settings: Optimizer, dtype: torch.dtype | None = None) -> None:
         hidden = hidden_matrices(model) if settings.name == "muon" else {}
         groups, values = defaultdict(list), 0
         for p in filter(lambda p: p.requires_grad, model.parameters()):
@@ -61,6 +63,7 @@ class Muon(torch.optim.Optimizer):
             {"params": params, **dict(zip(keys, key, strict=True))} for key, params in groups.items()
         ]
         super().__init__(described, {"lr": settings.lr, "betas": settings.betas})
+        self.dtype = dtype
         for group in self.param_groups:
             for p in group["params"]:
                 self.state[p]["momentum"] = torch.zeros_like(p)
@@ -79,7 +82,8 @@ class Muon(torch.optim.Optimizer):
                 else:
                     self._adamw(params, group)
             for members in buckets.values():
-                updates = ranks.divide(orthogonalise, [self._directions(*member) for member in members])
+                directions = [self._directions(*member) for member in members]
+                updates = ranks.divide(partial(orthogonalise, dtype=self.dtype), directions)
                 for member, update in zip(members, updates, strict=True):
                     self._descend(*member, update)
         return loss

@@ -16,7 +16,7 @@ from scoresteer.lightning_modules.budget import Budget, learning_rate
 from scoresteer.lightning_modules.meter import Meter
 from scoresteer.lightning_modules.muon import Muon
 from scoresteer.lightning_modules.parallel import arrange
-from scoresteer.networks.hardware import prepare_for_sampling
+from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
 from scoresteer.settings import training as settings
 from scoresteer.settings.section import Given
 
@@ -50,6 +50,7 @@ class Objective(LightningModule):
         execution: Given[settings.Execution] = None,
     ) -> None:
         super().__init__()
+        set_autocast(model, None)  # it may have been loaded for sampling; here the Trainer's precision holds
         self.model, self.seed = model, seed
         self.optimizer_settings, self.execution = (
             settings.Optimizer.given(optimizer),
@@ -91,7 +92,8 @@ class Objective(LightningModule):
 
     def configure_optimizers(self) -> Muon:
         self.average.start()
-        return Muon(self.model, self.optimizer_settings)
+        dtype = reduced_dtype(str(self.trainer.precision), self.trainer.strategy.root_device)
+        return Muon(self.model, self.optimizer_settings, dtype)
 
     def on_train_start(self) -> None:
         self.budget = Budget(self.trainer)

@@ -1,21 +1,33 @@
 """What this machine is fast at."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 from scoresteer.diffusion.denoiser import NetworkDenoiser
+from scoresteer.errors import UserError
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Return whether the device computes in bfloat16 natively. SCORESTEER_BF16=1 or 0 forces the answer."""
+    forced = os.environ.get("SCORESTEER_BF16", "")
+    if forced not in ("", "0", "1"):
+        raise UserError(f"SCORESTEER_BF16 is {forced!r}. Set it to 1 or 0, or unset it.")
+    if forced:
+        return forced == "1"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def fast_dtype(device: torch.device) -> torch.dtype | None:
-    """bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else None
+    """Return bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
+    return torch.bfloat16 if has_bfloat16(device) else None
 
 
 def keep_freed_memory() -> None:
@@ -36,10 +48,35 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return "bf16-mixed" if fast_dtype(device) else "32-true"
 
 
+def reduced_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    """Return bfloat16 if the precision asks for it. float16 is safe only under the Trainer's loss scaler."""
+    return torch.bfloat16 if resolve_precision(precision, device).startswith("bf16") else None
+
+
+def _networks(model: nn.Module) -> list[NetworkDenoiser]:
+    return [module for module in model.modules() if isinstance(module, NetworkDenoiser)]
+
+
+def set_autocast(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Run the model's networks in this dtype from now on. With None, the caller's precision holds."""
+    for network in _networks(model):
+        network.autocast = dtype
+
+
 def prepare_for_sampling(model: nn.Module, precision: str, device: torch.device) -> None:
     """Freeze the model on `device`, with its networks in bfloat16 if the precision asks for that."""
     model.to(device).eval().requires_grad_(False)
-    dtype = torch.bfloat16 if resolve_precision(precision, device).startswith("bf16") else None
-    for module in model.modules():
-        if isinstance(module, NetworkDenoiser):
-            module.autocast = dtype
+    set_autocast(model, reduced_dtype(precision, device))
+
+
+@contextmanager
+def in_float32(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Run the model without autocast for a while, whether that is the caller's or its own."""
+    before = {network: network.autocast for network in _networks(model)}
+    set_autocast(model, None)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for network, dtype in before.items():
+            network.autocast = dtype

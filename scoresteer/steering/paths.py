@@ -34,6 +34,11 @@ class Paths:
         """(V, B, ...) entries of values (T, B, ...), at each path's own steps (V, B)."""
         return values[steps, torch.arange(steps.shape[1], device=steps.device)]
 
+    def all_steps(self) -> Tensor:
+        """Return (T, B) indices of every step of every path."""
+        count, size = self.states.shape[:2]
+        return torch.arange(count, device=self.states.device)[:, None].expand(-1, size)
+
     def evaluate(self, denoiser: Denoiser, steps: Tensor) -> Tensor:
         """(V, B, ...) estimates of `denoiser`, at each path's own steps (V, B)."""
         times = self.times.float().to(steps.device, non_blocking=True)[steps]
@@ -91,9 +96,11 @@ def roll_out(
 
 @torch.no_grad()
 def divergence(paths: Paths, reference: Denoiser) -> Tensor:
-    """(B,) sums of the steps' KLs to `reference`. Their mean bounds the KL between the samples' laws."""
-    count, size = paths.states.shape[:2]
-    steps = torch.arange(count, device=paths.states.device)[:, None].expand(-1, size)
+    """Return (B,) sums of the steps' KLs to `reference`. Their mean bounds the KL between the samples' laws.
+
+    The paths and the reference must both run in float32, or else it measures their rounding.
+    """
+    steps = paths.all_steps()
     change = paths.estimates - paths.evaluate(reference, steps)
     return paths.inner(change, change, steps).sum(0) / 2
 
