@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from scoresteer.errors import UserError
 from scoresteer.settings.section import Section
@@ -27,7 +27,14 @@ def parse_size(size: Any) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _number(value: object) -> object:
+    """Return digits as a number. The command line gives text, which a `Literal` does not convert."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 Size = Annotated[tuple[int, int], BeforeValidator(parse_size)]
+TextLength = Annotated[int, Field(gt=0, le=2**14)]
+Workers = Annotated[int, Field(ge=0, le=512)]
 
 
 class Fields(Section):
@@ -51,13 +58,13 @@ class Data(Section):
     path: Annotated[str, Field(min_length=1)]
     """A folder that `pack` wrote, a folder of WebDataset tars, a glob or brace pattern of them, or a URL.
     Samples that are not images come from a `.npz` or `.npy` file."""
-    batch_size: PositiveInt = 128
+    batch_size: Annotated[int, Field(gt=0, le=2**20)] = 128
     """Samples per optimiser step, over all ranks and accumulation steps."""
     flip: bool = False
     """Mirror half of the training images left to right."""
     size: Size | None = None
     """N or HEIGHTxWIDTH. Images are resized to cover it and cropped centrally. By default, the data's own."""
-    channels: Literal[1, 3] | None = None
+    channels: Annotated[Literal[1, 3], BeforeValidator(_number)] | None = None
     """Greyscale or RGB. By default, the data's own."""
     conditions: list[ConditionName] | None = None
     """What the model is conditioned on; `[]` is unconditional. By default the data's label, vector, text."""
@@ -65,17 +72,17 @@ class Data(Section):
     """Hub id or folder of a VAE, to train on latents made on the fly. By default, any that were packed."""
     text_encoder: str | None = None
     """Hub id or folder of a text model, to embed captions on the fly. By default, any packed embeddings."""
-    text_length: PositiveInt = TEXT_LENGTH
+    text_length: TextLength = TEXT_LENGTH
     """Tokens kept of a caption that is embedded on the fly."""
     validation: Annotated[str, BeforeValidator(str)] | None = None
     """Validation shards, given like `path`. By default, the split held out in `path`."""
     fields: Fields = Fields()
     """Member names in shards that `pack` did not write."""
-    workers: Annotated[int, Field(ge=0)] | None = None
+    workers: Workers | None = None
     """Loader processes per rank. By default none when training on a CPU, else the rank's spare cores."""
     max_bad: Annotated[int, Field(ge=0)] | None = None
     """Unreadable samples that a rank may replace before the job stops. By default 1%, and at least 10."""
-    cache_gb: Annotated[float, Field(gt=0)] = 20.0
+    cache_gb: Annotated[float, Field(gt=0, le=10**6)] = 20.0
     """Bound on the local cache of remote shards, in gigabytes."""
 
     @property
@@ -107,15 +114,16 @@ class Packing(Section):
     """Also store the latents of the mirror images, which `data.flip` needs."""
     text_encoder: str | None = None
     """Hub id or folder of a text model, to store embeddings of the captions too."""
-    text_length: PositiveInt = TEXT_LENGTH
+    text_length: TextLength = TEXT_LENGTH
     """Tokens kept of each caption."""
-    lossless: bool = False
-    """Store large JPEGs that had to be changed as PNG, not as JPEG of quality 95."""
-    shard_mb: Annotated[float, Field(gt=0)] = 256.0
+    lossless: bool = True
+    """Store images that had to be resized or turned without loss. Otherwise large JPEGs stay JPEGs, of
+    quality 95, which are smaller but change the images that FID is measured against."""
+    shard_mb: Annotated[float, Field(gt=0, le=10**6)] = 256.0
     """Megabytes after which a shard ends."""
     max_bad: Annotated[int, Field(ge=0)] | None = None
     """Unreadable samples to skip before stopping. By default 1%, and at least 10."""
-    workers: Annotated[int, Field(ge=0)] | None = None
+    workers: Workers | None = None
     """Processes that decode and resize. By default one for each core, up to 16."""
-    seed: int = 0
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     """Seed of the shuffle, and so of the held-out split."""

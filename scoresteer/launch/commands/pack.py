@@ -8,6 +8,7 @@ import typer
 from scoresteer.errors import UserError
 from scoresteer.launch.commands.options import Json, given, option
 from scoresteer.settings.data import Packing
+from scoresteer.terminal import printable
 
 
 def pack(
@@ -21,7 +22,7 @@ def pack(
     flip: Annotated[bool, option(Packing, "flip")] = False,
     text_encoder: Annotated[str | None, option(Packing, "text_encoder")] = None,
     text_length: Annotated[int | None, option(Packing, "text_length")] = None,
-    lossless: Annotated[bool, option(Packing, "lossless")] = False,
+    lossless: Annotated[bool, option(Packing, "lossless")] = True,
     shard_mb: Annotated[float | None, option(Packing, "shard_mb")] = None,
     max_bad: Annotated[int | None, option(Packing, "max_bad")] = None,
     workers: Annotated[int | None, option(Packing, "workers")] = None,
@@ -42,6 +43,7 @@ def pack(
         return
     counts = " and ".join(f"{split.count:,} {name}" for name, split in manifest.splits.items())
     size = "x".join(map(str, manifest.size)) if manifest.size else "mixed sizes (set data.size to train)"
-    print(f"Packed {counts} samples of {size}, in {len(manifest.classes)} classes, into {out}.")
+    folder = printable(str(out))
+    print(f"Packed {counts} samples of {size}, in {len(manifest.classes)} classes, into {folder}.")
     if manifest.skipped:
-        print(f"Skipped {len(manifest.skipped)} unreadable samples; {out / 'manifest.json'} lists them.")
+        print(f"Skipped {len(manifest.skipped)} unreadable samples; {folder}/manifest.json lists them.")
