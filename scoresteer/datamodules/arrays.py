@@ -11,11 +11,13 @@ from scoresteer.datamodules.bad import Budget
 from scoresteer.datamodules.info import DataInfo
 from scoresteer.datamodules.labels import class_indices, sorted_classes
 from scoresteer.datamodules.manifest import key_of
+from scoresteer.datamodules.outliers import refuse_outliers
 from scoresteer.datamodules.sources.arrays import conditions_of, read_numpy
 from scoresteer.datamodules.streaming import StreamingDataModule
 from scoresteer.datamodules.streams import Batch
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Data
+from scoresteer.terminal import printable
 
 KEYS = {
     "sample": ("samples", "sample", "x", "data", "arr_0"),
@@ -55,6 +57,8 @@ class ArrayDataModule(StreamingDataModule):
         train = splits["train"]
         if len({tuple((role, part.shape[1:]) for role, part in s.items()) for s in splits.values()}) > 1:
             raise UserError(f"The held-out arrays of {path} must have the training ones' kinds and shapes.")
+        for role in train.keys() & {"sample", "vector"}:
+            refuse_outliers({name: split[role] for name, split in splits.items()}, role, path)
         classes = sorted_classes(label for label in train.get("label", ()) if label is not None)
         center, spread = _moments(train["sample"], path)
         content = hashlib.sha256()
@@ -73,7 +77,7 @@ class ArrayDataModule(StreamingDataModule):
             count=self._training.count,
             validation_count=self._validation.count,
             shape=train["sample"].shape[1:],
-            classes=classes,
+            classes=[printable(name) for name in classes],
             conditions=conditions,
             vector_dim=train["vector"].shape[1] if "vector" in conditions else 0,
             fingerprint=key_of(content.hexdigest(), classes),

@@ -3,6 +3,7 @@
 import logging
 
 from scoresteer.errors import UserError
+from scoresteer.terminal import printable
 
 MAX_MEMBER_BYTES = 2**30
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class Budget:
 
     def spend(self, causes: dict[str, str]) -> None:
         for name, cause in causes.items():
+            name = printable(name)
+            cause = printable(cause)
             if name in self.causes:
                 continue
             self.causes[name] = cause

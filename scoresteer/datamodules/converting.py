@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from scoresteer.datamodules.bad import BadSample
-from scoresteer.datamodules.images import encode, fit
+from scoresteer.datamodules.images import Decoded, encode, encode_raw, fit
 from scoresteer.datamodules.manifest import PICTURES, Embeddings, Latents, Survey
-from scoresteer.datamodules.reader import parse
+from scoresteer.datamodules.metadata import stripped
+from scoresteer.datamodules.outliers import check_magnitude
+from scoresteer.datamodules.parsing import parse
 from scoresteer.datamodules.sources.items import File, Item, load
 from scoresteer.datamodules.writer import Members
 from scoresteer.errors import UserError
@@ -67,10 +69,8 @@ class Converter:
                 data, decoded = load(picture, self.size)
             except BadSample as error:
                 raise error if role == "image" else BadSample(f"its {role} {picture.name}: {error}") from None
-            pictures[role] = pixels = fit(decoded.pixels, self.size)
-            extension = decoded.extension
-            if not extension or pixels is not decoded.pixels:
-                extension, data = encode(pixels, decoded.lossy and not self.lossless)
+            pictures[role] = fit(decoded.pixels, self.size)
+            extension, data = self._stored(data, decoded, pictures[role])
             members[role] = (extension if role == "image" else f"{role}.{extension}", data)
         caption = item.caption
         if isinstance(caption, File):
@@ -78,8 +78,19 @@ class Converter:
         if caption and caption.strip():
             members["caption"] = ("txt", caption.strip().replace("\r\n", "\n").encode(errors="replace"))
         if item.vector is not None:
+            check_magnitude("vector", item.vector)
             members["vector"] = ("vector.npy", _npy(item.vector))
         return members, pictures
+
+    def _stored(self, data: bytes, decoded: Decoded, pixels: np.ndarray) -> tuple[str, bytes]:
+        """Return the extension and bytes of `pixels`: if they serve, the file's own less its metadata."""
+        if decoded.extension and pixels is decoded.pixels:
+            if decoded.extension == "ppm":
+                return encode_raw(pixels)
+            kept = stripped(decoded.extension, data)
+            if kept:
+                return decoded.extension, kept
+        return encode(pixels, decoded.lossy and not self.lossless)
 
 
 def _device() -> torch.device:
@@ -93,7 +104,8 @@ class LatentAdder:
         self.autoencoder, self.mirrored = Autoencoder(name).to(_device()), mirrored
         self._moments = np.zeros(3)  # The count, and the sums of E z and E z^2.
 
-    def add(self, chunk: Chunk, survey: Survey) -> None:
+    def add(self, chunk: Chunk, survey: Survey, items: list[Item]) -> None:
+        """A sample whose latent overflows moves to the chunk's bad ones."""
         if len(survey.sizes) > 1:
             raise UserError("The images differ in size, and latents need one. Give --size, such as 256.")
         height, width = chunk.pixels[0].shape[:2]
@@ -106,11 +118,16 @@ class LatentAdder:
                 torch.stack(self.autoencoder.posterior(v), 1) for v in (x, x.flip(-1))[: 1 + self.mirrored]
             ]
             parts.append(torch.stack(views, 1).half().cpu().numpy())
-        latents = np.concatenate(parts)
-        mean, std = latents[:, :, 0].astype(float), latents[:, :, 1].astype(float)
-        self._moments += (mean.size, mean.sum(), (mean**2 + std**2).sum())
-        for members, latent in zip(chunk.samples.values(), latents, strict=True):
-            members["latent"] = ("latent.npy", _npy(latent))
+        for number, latent in zip(list(chunk.samples), np.concatenate(parts), strict=True):
+            try:
+                check_magnitude("latent", latent)
+            except BadSample as error:
+                chunk.bad[items[number].name] = str(error)
+                del chunk.samples[number]
+                continue
+            mean, std = latent.astype(float).swapaxes(0, 1)
+            self._moments += (mean.size, mean.sum(), (mean**2 + std**2).sum())
+            chunk.samples[number]["latent"] = ("latent.npy", _npy(latent))
 
     def summary(self) -> Latents:
         _, mean, square = self._moments / self._moments[0]

@@ -1,25 +1,26 @@
 """Shards that other tools wrote. They are indexed once, into the cache, and then read like ours."""
 
+import io
 import logging
-import os
-import re
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from braceexpand import braceexpand
 from filelock import FileLock
 
+from scoresteer.datamodules import cached
 from scoresteer.datamodules.bad import BadSample
-from scoresteer.datamodules.catalog import Catalog, locate, open_packed
+from scoresteer.datamodules.catalog import Catalog, open_packed
 from scoresteer.datamodules.images import decode
+from scoresteer.datamodules.integrity import CHEAP_BYTES
 from scoresteer.datamodules.labels import CLASSES_FILE, class_indices, parse_classes, sorted_classes
+from scoresteer.datamodules.listing import find_shards
+from scoresteer.datamodules.locations import locate, shown
 from scoresteer.datamodules.manifest import (
+    LABEL_MEMBER,
     MANIFEST,
     PICTURES,
-    UNFINISHED,
     VERSION,
     Manifest,
     Shard,
@@ -29,20 +30,19 @@ from scoresteer.datamodules.manifest import (
     index_name,
     index_type,
     key_of,
+    roles_of,
 )
+from scoresteer.datamodules.parsing import parse
 from scoresteer.datamodules.progress import progress
-from scoresteer.datamodules.reader import Reader, parse
-from scoresteer.datamodules.remote import describe, filesystem, is_remote, reading
+from scoresteer.datamodules.reader import Reader
+from scoresteer.datamodules.remote import describe, heads, read_beside
 from scoresteer.datamodules.scanning import ROLES, Scan, member_and_key, scan
-from scoresteer.datamodules.sources.items import SPLITS
-from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.datamodules.workers import prefetch
 from scoresteer.errors import UserError
-from scoresteer.files import atomic, cache_dir, write_text
+from scoresteer.files import cache_dir
 from scoresteer.host import cores
 from scoresteer.settings.data import Data, Fields
 
-MAX_SHARDS = 10**6
 SURVEYED = 256
 log = logging.getLogger(__name__)
 
@@ -50,83 +50,66 @@ log = logging.getLogger(__name__)
 def open_dataset(path: str, settings: Data) -> Catalog:
     """The dataset at `path`, whether `pack` wrote it or not."""
     location = locate(path)
-    if packed := open_packed(location):
+    packed = open_packed(location)
+    if packed:
         return packed
-    splits = {split: describe(names) for split, names in _find(location).items()}
+    splits = {split: _identified(names) for split, names in find_shards(location).items()}
     classes = _classes_beside(splits["train"][0].name)
     folder = cache_dir("index") / key_of(VERSION, splits, classes, settings.fields)
+    catalog = _cached(shown(location), splits, folder)
+    if catalog:
+        return catalog
     with FileLock(f"{folder}.lock"):  # One rank indexes while the others wait.
-        if not (folder / MANIFEST).exists():
-            manifest = _index(location, splits, classes, settings.fields, folder)
-            manifest = _surveyed(Catalog(location, manifest, folder), settings.cache_gb)
-            write_text(folder / MANIFEST, manifest.model_dump_json())
-    return Catalog(location, Manifest.model_validate_json((folder / MANIFEST).read_bytes()), folder)
-
-
-def _find(location: str) -> dict[str, list[str]]:
-    """The shards of each split. A pattern means every shard it names; a folder is split by file names."""
-    with reading(location):
-        patterns = [location] if Path(location).exists() else [*islice(braceexpand(location), MAX_SHARDS + 1)]
-        if len(patterns) > MAX_SHARDS:
-            raise UserError(f"{location} names more than {MAX_SHARDS:,} shards, which is the limit.")
-        if len(patterns) > 1 or "*" in location or location.partition("?")[0].endswith(".tar"):
-            splits = {"train": [name for pattern in patterns for name in _glob(pattern)]}
-        elif not filesystem(location).exists(location):
-            raise UserError(f"The data {location} does not exist. Check data.path, or run `scoresteer pack`.")
-        else:
-            splits = _by_split(location, _tars_under(location))
-    if not splits.get("train"):
-        raise UserError(
-            f"{location} has no .tar shards to train on. Decompress them if they are compressed, or make "
-            "them: scoresteer pack SOURCE --out SHARDS."
+        catalog = _cached(shown(location), splits, folder)
+        if catalog:
+            return catalog
+        manifest = _index(shown(location), splits, classes, settings.fields, folder)
+        manifest = _surveyed(Catalog(shown(location), manifest, folder, packed=False), settings.cache_gb)
+        # The shards' names stay out of the cache, as a URL may hold a token.
+        stored = manifest.model_copy(
+            update={"splits": {name: Split(count=s.count, shards=[]) for name, s in manifest.splits.items()}}
         )
-    if UNFINISHED in (Path(name).parent.name for name in splits["train"]):
-        raise UserError(f"{location} holds an unfinished pack. Wait for it, or run `scoresteer pack` again.")
-    return splits
+        cached.write(folder / MANIFEST, stored.model_dump_json().encode())
+    return Catalog(shown(location), manifest, folder, packed=False)
 
 
-def _listed(location: str, names: list[str]) -> list[str]:
-    full = filesystem(location).unstrip_protocol if is_remote(location) else str
-    return sorted(full(name) for name in names if not is_litter(name.rpartition("/")[2]))
+def _identified(names: list[str]) -> list[Shard]:
+    """Return the shards, with what tells each from another file of its name and size."""
+    found = describe(names)
+    # Staging a large dataset with `cp -a` changes its ctimes, and must not index it again for every job.
+    small = sum(file.bytes for file in found) <= CHEAP_BYTES
+    return [
+        Shard(name=file.name, bytes=file.bytes, stamp=key_of(file.stamp, small and file.changed), head=head)
+        for file, head in zip(found, heads(found), strict=True)
+    ]
 
 
-def _glob(pattern: str) -> list[str]:
-    return _listed(pattern, filesystem(pattern).glob(pattern)) if "*" in pattern else [pattern]
-
-
-def _tars_under(location: str) -> list[str]:
-    names = _listed(location, filesystem(location).find(location, maxdepth=2))
-    for folder in (name.rpartition("/")[0] for name in names if name.endswith(index_name("train"))):
-        if folder != location:  # Two datasets' class numbers must not be merged.
-            raise UserError(f"{location} is not a dataset, but holds one. Set data.path={folder}.")
-    return [name for name in names if name.lower().endswith(".tar")]
-
-
-def _by_split(location: str, names: list[str]) -> dict[str, list[str]]:
-    """timm keeps all splits in one folder, as in imagenet-train-0000.tar and imagenet-validation-00.tar."""
-    splits: dict[str | None, list[str]] = {}
-    for name in names:
-        words = re.findall("[a-z]+", os.path.relpath(name, location).lower())
-        splits.setdefault(next((SPLITS[w] for w in reversed(words) if w in SPLITS), None), []).append(name)
-    if len(splits) <= 1:
-        return {"train": names}
-    if "train" not in splits:
-        splits["train"] = splits.pop(None, [])
-    if unused := [*splits.get(None, []), *splits.get("test", [])]:
-        log.warning("Left out %d shards that are not named for training, such as %s.", len(unused), unused[0])
-    return {split: splits[split] for split in ("train", "validation") if split in splits}
+def _cached(location: str, splits: dict[str, list[Shard]], folder: Path) -> Catalog | None:
+    """Return the catalog that is in `folder`, or None if any of its files is absent or damaged."""
+    stored = cached.read(folder / MANIFEST)
+    if stored is None or not all(cached.is_sound(folder / index_name(split)) for split in splits):
+        return None
+    manifest = Manifest.model_validate_json(stored)
+    for split, shards in splits.items():
+        manifest.splits[split].shards = shards
+    return Catalog(location, manifest, folder, packed=False)
 
 
 def _classes_beside(shard: str) -> list[str] | None:
-    path = f"{shard.rpartition('/')[0]}/{CLASSES_FILE}"
-    if not filesystem(path).exists(path):
-        return None
-    with reading(path):
-        return parse_classes(filesystem(path).cat_file(path), path)
+    data = read_beside(shard, CLASSES_FILE)
+    return None if data is None else parse_classes(data, f"The {CLASSES_FILE} beside {shown(shard)}")
 
 
 def _scan(shards: list[Shard], fields: Fields, number: int) -> Scan:
-    return scan(shards[number].name, shards[number].bytes, fields)
+    """Return one shard's scan. Each is kept, so that a failure or a changed shard costs that shard alone."""
+    shard = shards[number]
+    path = cached.scans_of(shard) / key_of(VERSION, fields)
+    stored = cached.read(path)
+    if stored:
+        return Scan.from_bytes(stored)
+    found = scan(shard.name, shard.bytes, fields)
+    cached.write(path, found.to_bytes())
+    return found
 
 
 def _index(
@@ -144,10 +127,13 @@ def _index(
     classes = (classes or sorted_classes(labels)) if labels else []
     numbers = class_indices(labels, classes, location)
     roles = [role for role in ROLES if any(scan.rows[role]["at"].any() for scan in scans["train"])]
+    if labels:
+        roles.append(LABEL_MEMBER)
     indexes = {split: _joined(found, roles, numbers) for split, found in scans.items()}
     for split, index in indexes.items():
-        with atomic(folder / index_name(split)) as file:
-            np.save(file, index)
+        file = io.BytesIO()
+        np.save(file, index)
+        cached.write(folder / index_name(split), file.getvalue())
     return Manifest(
         splits={split: Split(count=len(indexes[split]), shards=shards) for split, shards in splits.items()},
         classes=classes,
@@ -183,7 +169,7 @@ def _joined(scans: list[Scan], roles: list[str], numbers: dict[str, int]) -> np.
 def _surveyed(catalog: Catalog, cache_gb: float) -> Manifest:
     """The manifest, with shapes and statistics from samples spread evenly over the data."""
     reader, survey, vector_dim = Reader(catalog, "train", {}, cache_gb), Survey(), 0
-    for role in {*PICTURES, "vector"}.intersection(reader.index.dtype.names or ()):
+    for role in {*PICTURES, "vector"}.intersection(roles_of(reader.index)):
         present = np.flatnonzero(reader.index[role]["at"])
         spread = present[np.linspace(0, len(present) - 1, min(SURVEYED, len(present))).astype(int)]
         for member in reader.members(reader.index[spread], role):

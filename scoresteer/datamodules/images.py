@@ -20,7 +20,7 @@ RAW_PIXELS = 128 * 128  # Up to here, any decoder's overhead outweighs the bytes
 
 # Not every format of Pillow: EPS would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "AVIF")
-_KEPT = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "PPM": "ppm"}
+_KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp", "PPM": "ppm"}
 EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "ppm", "pgm", "pbm", "bmp", "gif", "tif", "tiff", "avif"}
     | {"heic", "heif"}  # Unreadable, but better named as skipped than passed over.
@@ -104,11 +104,16 @@ def raw_header(height: int, width: int, channels: int) -> bytes:
     return b"P%d\n%d %d\n255\n" % (5 if channels == 1 else 6, width, height)
 
 
+def encode_raw(pixels: np.ndarray) -> tuple[str, bytes]:
+    """Return the extension and the bytes of a binary PGM or PPM file."""
+    return "ppm", raw_header(*pixels.shape) + pixels.tobytes()
+
+
 def encode(pixels: np.ndarray, lossy: bool) -> tuple[str, bytes]:
     """An extension and bytes: raw PPM for small images, else JPEG if `lossy`, else PNG."""
     height, width, channels = pixels.shape
     if height * width <= RAW_PIXELS:
-        return "ppm", raw_header(height, width, channels) + pixels.tobytes()
+        return encode_raw(pixels)
     image, file = Image.fromarray(pixels[..., 0] if channels == 1 else pixels), io.BytesIO()
     if lossy:
         image.save(file, "JPEG", quality=95, subsampling=0)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scoresteer.datamodules import cached
 from scoresteer.datamodules.bad import BadSample
 from scoresteer.datamodules.images import fit
 from scoresteer.datamodules.labels import CLASSES_FILE, class_indices, label_of, read_classes, sorted_classes
@@ -20,7 +21,8 @@ from scoresteer.datamodules.sources.arrays import _pixels
 from scoresteer.datamodules.sources.items import File, load
 from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
-from scoresteer.files import cache_dir, write_text
+from scoresteer.files import cache_dir
+from scoresteer.terminal import printable
 
 Size = tuple[int, int]
 Picture = File | np.ndarray
@@ -44,8 +46,10 @@ class ImageSet:
     def __init__(self, path: Path, size: Size | None = None) -> None:
         self.path, self.size, self.info = path, size, self
         self.read, names, classes, self.files = _batch(path) or _items(path)
-        self.count, self.classes = len(names), classes or sorted_classes(filter(None, names))
-        known = class_indices(filter(None, names), self.classes, path)
+        self.count = len(names)
+        classes = classes or sorted_classes(filter(None, names))
+        known = class_indices(filter(None, names), classes, path)
+        self.classes = [printable(name) for name in classes]
         self.labels = torch.tensor([known[name] if name else -1 for name in names])
         self.image_shape = (3, *next(self._each(self._pixels, [0]))[1].shape[:2])
 
@@ -72,12 +76,15 @@ class ImageSet:
         """A hash of the contents. It is remembered for as long as no file changes its size or its times."""
         states = ((file, Path(file).stat()) for file in self.files)
         stamp = repr([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states] + [self.count])
-        if not (known := cache_dir("contents") / hashlib.sha256(stamp.encode()).hexdigest()).exists():
+        path = cache_dir("contents") / hashlib.sha256(stamp.encode()).hexdigest()
+        contents = cached.read(path)
+        if contents is None:
             sha = hashlib.sha256()
             for _, part in self._each(_digest, range(self.count)):
                 sha.update(part)
-            write_text(known, sha.hexdigest())
-        described = [known.read_text(), self.image_shape, self.classes, self.labels.tolist()]
+            contents = sha.digest()
+            cached.write(path, contents)
+        described = [contents.hex(), self.image_shape, self.classes, self.labels.tolist()]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from scoresteer.diffusion.denoiser import distinct
 from scoresteer.errors import UserError, suggest
+from scoresteer.terminal import printable
 
 CLASSES_FILE = "classes.txt"
 
@@ -55,6 +56,9 @@ def class_indices(labels: Iterable[str], classes: Sequence[str], where: object) 
     labels = set(labels)
     names = {label_of(name) or name: index for index, name in enumerate(classes)}
     names |= {name: index for index, name in enumerate(classes)}
+    # A manifest's names have their control characters spelt out, and a source's have not.
+    spelt = {printable(name): index for name, index in names.items()}
+    names |= {label: spelt[printable(label)] for label in labels - names.keys() if printable(label) in spelt}
     if labels <= names.keys():
         return names
     if all(label.isdecimal() and int(label) < len(classes) for label in labels):
@@ -62,5 +66,5 @@ def class_indices(labels: Iterable[str], classes: Sequence[str], where: object) 
     label = sorted_classes(labels - names.keys())[-1]
     raise UserError(
         f"{where} has the label {label!r}. Labels must all be among the {len(classes)} class names, or all "
-        f"be indices from 0 to {len(classes) - 1}. {suggest(label, classes)}"
+        f"be indices from 0 to {len(classes) - 1}. {suggest(label, map(printable, classes))}"
     )

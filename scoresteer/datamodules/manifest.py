@@ -4,23 +4,29 @@ import hashlib
 from collections.abc import Iterable
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
+
+from scoresteer.terminal import printable
 
 MANIFEST = "manifest.json"
 UNFINISHED = "scoresteer-unfinished"  # The folder in which `pack` works.
 FORMAT, VERSION = "scoresteer-shards", 1
 PICTURES = ("image", "control", "prompt_image")
+HEAD_BYTES = 2**14  # The start of a shard, whose hash tells it from another of its size.
+LABEL_MEMBER = "label_member"  # In the index of other people's shards: where a label lies, and its CRC-32.
 
 
 class Shard(BaseModel, frozen=True):
     name: str  # A file beside the manifest or, in the index of other people's shards, a full location.
     bytes: int
     stamp: str  # Changes with the content.
+    head: str = ""  # The hash of its first `HEAD_BYTES`. Packs of release 0.2.0 and before have none.
 
 
 class Split(BaseModel):
     count: int
     shards: list[Shard]
+    index_hash: str = ""  # Of the index's rows. Packs of release 0.2.0 and before have none.
 
 
 class Latents(BaseModel):
@@ -53,6 +59,11 @@ class Manifest(BaseModel):
     skipped: dict[str, str] = {}
     digest: str
 
+    @field_validator("classes")
+    @classmethod
+    def _printable(cls, classes: list[str]) -> list[str]:
+        return [printable(name) for name in classes]
+
 
 def key_of(*parts: object) -> str:
     """A short hash of primitives."""
@@ -65,9 +76,14 @@ def index_name(split: str) -> str:
 
 def index_type(roles: Iterable[str]) -> np.dtype:
     """A row per sample: its shard, its label or -1, and each member's offset and size (0 if it has none)."""
-    return np.dtype(
-        [("shard", "<u4"), ("label", "<i4"), *((r, [("at", "<u8"), ("size", "<u4")]) for r in roles)]
-    )
+    span = [("at", "<u8"), ("size", "<u4")]
+    members = [(role, [*span, ("checksum", "<u4")] if role == LABEL_MEMBER else span) for role in roles]
+    return np.dtype([("shard", "<u4"), ("label", "<i4"), *members])
+
+
+def roles_of(index: np.ndarray) -> tuple[str, ...]:
+    """Return the members that an index places."""
+    return (index.dtype.names or ())[2:]
 
 
 def class_counts(index: np.ndarray, classes: int) -> list[int]:

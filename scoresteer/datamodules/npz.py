@@ -1,6 +1,7 @@
 """Batches of images in one .npz file, as ADM's evaluation has them, read and written a few rows at a time."""
 
 import math
+import weakref
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -42,6 +43,7 @@ class Rows:
         self.path, self.member = archive.path, archive.members[name]
         with reading_numpy(self.path):
             self.file = archive.zip.open(self.member)
+            weakref.finalize(self, self.file.close)
             header = (
                 npy.read_array_header_1_0
                 if npy.read_magic(self.file) == (1, 0)

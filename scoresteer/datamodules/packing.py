@@ -3,7 +3,7 @@
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import write_text
 from scoresteer.host import cores
 from scoresteer.settings.data import Packing
+from scoresteer.terminal import printable
 
 
 def pack(source: str | Path, out: str | Path, **settings: Any) -> Manifest:
@@ -58,10 +59,10 @@ def pack(source: str | Path, out: str | Path, **settings: Any) -> Manifest:
             for split in ("train", "validation")
         )
         for chunk in prefetch(converter, range(0, len(items), CHUNK), _workers(items, options)):
-            budget.spend(chunk.bad)
             survey.merge(chunk.survey)
             if latents and chunk.samples:
-                latents.add(chunk, survey)
+                latents.add(chunk, survey, items)
+            budget.spend(chunk.bad)
             if text:
                 text.add(chunk)
             for number, members in chunk.samples.items():
@@ -71,7 +72,7 @@ def pack(source: str | Path, out: str | Path, **settings: Any) -> Manifest:
             advance(CHUNK)
         if not train.count:
             raise UserError(f"No readable image of {source} is left to train on.")
-        classes = classes if labels else []
+        classes = [printable(name) for name in classes] if labels else []
         manifest = Manifest(
             splits={writer.split: writer.finish() for writer in (train, validation) if writer.count},
             classes=classes,
@@ -79,7 +80,7 @@ def pack(source: str | Path, out: str | Path, **settings: Any) -> Manifest:
             vector_dim=next((len(item.vector) for item in items if item.vector is not None), 0),
             latents=latents.summary() if latents else None,
             text=text.summary() if text else None,
-            skipped={name.encode(errors="replace").decode(): why for name, why in budget.causes.items()},
+            skipped=budget.causes,
             digest=key_of(train.digest.hexdigest(), classes),
             **survey.findings(),
         )
@@ -135,7 +136,9 @@ def _check_empty(out: Path) -> None:
     if out.is_dir():
         ours = {*_leftovers(out), out / UNFINISHED}
         if others := [path.name for path in out.iterdir() if path not in ours and not is_litter(path.name)]:
-            raise UserError(f"--out {out} already holds {min(others)}. Give a new or empty folder.")
+            raise UserError(
+                f"--out {out} already holds {printable(min(others))}. Give a new or empty folder."
+            )
 
 
 @contextmanager
@@ -151,11 +154,14 @@ def _staging(out: Path) -> Iterator[Path]:
             try:
                 yield folder
             except BaseException:
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
                 raise
             for path in sorted(folder.glob("[!.]*"), key=lambda path: path.name == MANIFEST):
                 path.replace(out / path.name)
-            shutil.rmtree(folder)
+            # On NFS the open lock lingers as a .nfs file, so the folder can go only once that is closed.
+            shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            folder.rmdir()
     except Timeout:
         raise UserError(f"Another pack is writing to {out}. Wait for it, or choose another --out.") from None
     except OSError as error:

@@ -1,46 +1,26 @@
 """From sample numbers to a batch of decoded arrays."""
 
-import io
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from scoresteer.datamodules import cached
 from scoresteer.datamodules.bad import MAX_MEMBER_BYTES, BadSample, check_size
 from scoresteer.datamodules.catalog import Catalog
 from scoresteer.datamodules.images import pixels_of, raw_header
-from scoresteer.datamodules.manifest import PICTURES
-from scoresteer.datamodules.remote import open_storage
-from scoresteer.errors import UserError
+from scoresteer.datamodules.integrity import compare_labels
+from scoresteer.datamodules.locations import shown
+from scoresteer.datamodules.manifest import MANIFEST, PICTURES
+from scoresteer.datamodules.outliers import check_magnitude
+from scoresteer.datamodules.pages import open_storage
+from scoresteer.datamodules.parsing import parse
+from scoresteer.errors import Damaged, UserError
+from scoresteer.terminal import printable
 
 MAX_REPLACEMENTS = 100
 Shapes = dict[str, tuple[int, ...]]
-
-
-def json_value(data: bytes, key: str) -> Any:
-    """The value under a dotted key, or None."""
-    value = json.loads(data)
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
-
-
-def parse(role: str, data: bytes, json_key: str | None) -> Any:
-    """A caption's text or an array's numbers; None if the sample has none. Nothing is unpickled."""
-    try:
-        if role == "caption":
-            return str(json_value(data, json_key) or "") if json_key else data.decode("utf-8-sig")
-        value = json_value(data, json_key) if json_key else np.load(io.BytesIO(data), allow_pickle=False)
-        if value is None:
-            return None
-        array = np.atleast_1d(np.asarray(value, np.float32) if role == "vector" else value)
-    except (ValueError, TypeError, EOFError, MemoryError) as error:
-        raise BadSample(f"its {role} is unreadable ({error})") from None
-    if not np.isfinite(array).all():
-        raise BadSample(f"its {role} is not finite")
-    return array
 
 
 class Reader:
@@ -69,7 +49,25 @@ class Reader:
         row = self.index[sample]
         [header] = self.storage.read([(int(row["shard"]), int(row["image"]["at"]) - 512, 100)])
         member = header.partition(b"\0")[0].decode(errors="replace")
-        return f"{member} (sample {sample}) in {self.storage.shards[row['shard']].name}"
+        return f"{printable(member)} (sample {sample}) in {shown(self.storage.shards[row['shard']].name)}"
+
+    def check_labels(self, rows: np.ndarray) -> dict[int, str]:
+        """Stop if a shard has another label than the index. Return the causes, by row, of damaged labels."""
+        other, garbled = compare_labels(rows, self.storage.read)
+        if other.any():
+            raise self._changed(int(rows["shard"][other.argmax()]))
+        return dict.fromkeys(np.flatnonzero(garbled).tolist(), "its label is damaged")
+
+    def _changed(self, number: int) -> Damaged:
+        """Drop what is cached of this shard, so that the next start sees it as it is. Return the error."""
+        shard = self.storage.shards[number]
+        self.storage.forget(number)
+        remedy = "Copy or pack the dataset again."
+        if not self.catalog.packed:
+            cached.forget_scans(shard)
+            (self.catalog.folder / MANIFEST).unlink(missing_ok=True)
+            remedy = "Put the old one back, or start again to index this one."
+        return Damaged(f"The shard {shown(shard.name)} has other labels than its index. {remedy}")
 
     def read(self, samples: np.ndarray) -> tuple[dict[str, Any], dict[str, str]]:
         """The batch, and the causes by name of its bad samples.
@@ -95,7 +93,8 @@ class Reader:
 
     def _attempt(self, samples: np.ndarray) -> tuple[dict[str, Any], dict[int, str]]:
         rows = self.index[samples]
-        failed: dict[int, str] = {}
+        # Labels alone pair with nothing in a shard, and are not worth a download.
+        failed = self.check_labels(rows) if self.shapes else {}
         batch = {"label": rows["label"].astype(np.int64)}
         for role, shape in self.shapes.items():
             members = self.members(rows, role)
@@ -124,6 +123,7 @@ class Reader:
             target = out[row, : len(value)] if role == "text" else out[row]
             if value.shape != target.shape:
                 raise BadSample(f"its {role} has shape {value.shape}, not {out.shape[1:]}")
+            check_magnitude(role, value)
             target[...] = value
 
 

@@ -1,170 +1,141 @@
-"""Shards behind a URL, fetched by range into a bounded cache that a node's processes share."""
+"""Reading, listing and describing files that may be remote.
 
-import logging
-import os
-import time
-from collections.abc import Iterator, Sequence
+fsspec's `exists`, `find` and `glob` take a failed request for a missing file, so they get no URLs.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import fsspec
-from filelock import FileLock
+from fsspec import AbstractFileSystem
+from fsspec.utils import glob_translate
 
-from scoresteer.datamodules.manifest import Shard, key_of
-from scoresteer.datamodules.order import LANES
-from scoresteer.datamodules.storage import LocalStorage, truncated
-from scoresteer.errors import UserError, require
-from scoresteer.files import atomic, cache_dir
+from scoresteer.datamodules.locations import is_http, is_remote, shown
+from scoresteer.datamodules.manifest import HEAD_BYTES
+from scoresteer.datamodules.requesting import Absent, CutShort, Denied, filesystem, request
+from scoresteer.errors import UserError
 
 THREADS = 16
-RETRY_SECONDS = (0.2, 1, 4, 15, 40)
-log = logging.getLogger(__name__)
+_VALIDATORS = ("ETag", "etag", "Last-Modified", "LastModified", "updated", "mtime")
 
 
-def is_remote(location: str) -> bool:
-    return "://" in location
+@dataclass(frozen=True)
+class Found:
+    """A file as it is now."""
+
+    name: str
+    bytes: int
+    stamp: str  # Its time of modification or ETag; empty if the server gives none.
+    changed: float  # When it was put there. On a disk this is the ctime, which no copy preserves.
 
 
-def filesystem(location: str) -> Any:
-    protocol = location.partition("://")[0] if is_remote(location) else "file"
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if protocol == "s3":
-        require("s3fs", "remote")
-    elif protocol in ("http", "https"):  # aiohttp's own limit is five minutes for a whole shard.
-        timeout = require("aiohttp", "remote").ClientTimeout(sock_connect=30, sock_read=120)
-        options["client_kwargs"] = {"timeout": timeout}
+def read_file(location: str) -> bytes:
+    return request(location, lambda files: files.cat_file(location))
+
+
+def read_if_present(location: str) -> bytes | None:
     try:
-        return fsspec.filesystem(protocol, **options)
-    except (ValueError, ImportError) as error:
-        raise UserError(f"Cannot open {location}: {error}.") from None
-
-
-@contextmanager
-def reading(location: str) -> Iterator[None]:
-    """Name the location in a failure. Each fsspec backend has exceptions of its own."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        missing = isinstance(error, FileNotFoundError)
-        cause = error.__cause__ or ("it does not exist" if missing else error)
-        raise UserError(f"Cannot read {location}: {str(cause) or type(cause).__name__}.") from None
-
-
-def describe(locations: Sequence[str]) -> list[Shard]:
-    """The size and time stamp of each file."""
-
-    def one(location: str) -> Shard:
-        with reading(location):
-            if not is_remote(location):
-                status = Path(location).stat()
-                return Shard(name=location, bytes=status.st_size, stamp=str(status.st_mtime_ns))
-            info = filesystem(location).info(location)
-            stamp = [info.get(key) for key in ("ETag", "Last-Modified", "LastModified", "updated", "mtime")]
-            return Shard(name=location, bytes=info["size"], stamp=str(stamp))
-
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(one, locations))
-
-
-class RemoteStorage:
-    """Pages are small enough that the one under every lane fits in the cache. The oldest are evicted."""
-
-    def __init__(self, shards: Sequence[Shard], bound: int) -> None:
-        self.shards, self.bound = shards, bound
-        self.page = min(max(bound // (4 * LANES), 2**16), 2**22)
-        self.folder = cache_dir("pages")
-        self._keys = [key_of(shard, self.page) for shard in shards]
-
-    def read(self, spans: Sequence[tuple[int, int, int]]) -> list[bytes]:
-        """The bytes of each (shard, offset, size). Each page that is not cached gets a thread."""
-        members = {span: self._span(span, fetch=False) for span in spans}
-        missing = {(s[0], s[1] // self.page): s for s, member in members.items() if member is None}.values()
-        with ThreadPoolExecutor(THREADS) as pool:
-            members.update(zip(missing, pool.map(self._span, missing), strict=True))
-        return [members[span] or self._span(span) or b"" for span in spans]
-
-    def _span(self, span: tuple[int, int, int], fetch: bool = True) -> bytes | None:
-        (shard, at, size), parts = span, []
-        while size:
-            page, start = divmod(at, self.page)
-            length = min(size, self.page - start)
-            if (part := self._cached(shard, page, start, length)) is None:
-                if not fetch:
-                    return None
-                with FileLock(self.folder / f"{(shard * 31 + page) % 256}.lock"):
-                    part = self._cached(shard, page, start, length)
-                    part = part or self._fetch(shard, page)[start : start + length]
-            parts.append(part)
-            at, size = at + length, size - length
-        return b"".join(parts)
-
-    def _path(self, shard: int, page: int) -> Path:
-        return self.folder / f"{self._keys[shard]}-{page}.page"
-
-    def _cached(self, shard: int, page: int, start: int, length: int) -> bytes | None:
-        with suppress(FileNotFoundError), self._path(shard, page).open("rb", 0) as file:
-            return os.pread(file.fileno(), length, start)
+        return read_file(location)
+    except Absent:
         return None
 
-    def _fetch(self, shard: int, page: int) -> bytes:
-        name, total = self.shards[shard].name, self.shards[shard].bytes
-        start, end = page * self.page, min((page + 1) * self.page, total)
-        data = _download(name, start, end)
-        if len(data) == end - start:
-            self._store(shard, page, data)
-            return data
-        if len(data) != total:
-            raise truncated(name)
-        # The server ignores ranges. Each shard then comes whole, which is bearable only if it comes once.
-        if (needed := sum(shard.bytes for shard in self.shards)) > 0.8 * self.bound:
-            raise UserError(
-                f"The server of {name} ignores range requests, so the cache must hold every shard. "
-                f"Use another server, or set data.cache_gb to at least {needed / 0.79e9:.3g}."
-            )
-        self._store(shard, 0, data)
-        return data[start:end]
 
-    def _store(self, shard: int, first: int, data: bytes) -> None:
-        with FileLock(self.folder / "used.lock"):
-            ledger = self.folder / "used"
-            ledger.touch()
-            used = int(ledger.read_text() or self.bound) + len(data)
-            if used > self.bound:
-                used = self._evict(0.8 * self.bound - len(data)) + len(data)
-            ledger.write_text(str(used))
-        for page, at in enumerate(range(0, len(data), self.page), first):
-            with atomic(self._path(shard, page)) as file:
-                file.write(data[at : at + self.page])
-
-    def _evict(self, target: float) -> int:
-        """Remove the oldest pages until `target` bytes are left, and return the bytes left."""
-        pages = sorted((s.st_mtime_ns, s.st_size, p) for p in self.folder.glob("*.page") for s in [p.stat()])
-        used = sum(size for _, size, _ in pages)
-        for _, size, path in pages:
-            if used <= target:
-                break
-            path.unlink()
-            used -= size
-        return used
-
-
-def _download(location: str, start: int, end: int) -> bytes:
-    """A long run outlasts a short outage."""
-    for seconds in RETRY_SECONDS:
+def read_beside(shard: str, name: str) -> bytes | None:
+    """Return the bytes of the file `name` in the shard's folder, or None if there is none."""
+    folder = shard.partition("?")[0].rpartition("/")[0] if is_remote(shard) else Path(shard).parent
+    try:
+        return read_if_present(f"{folder}/{name}")
+    except Denied:
+        # A bucket that may not be listed says "forbidden" for "not found". It then says so of any name.
         try:
-            return filesystem(location).cat_file(location, start=start, end=end)
-        except (FileNotFoundError, PermissionError):
-            break
-        except Exception as error:
-            log.warning("Cannot read %s (%r). Trying again in %g s.", location, error, seconds)
-            time.sleep(seconds)
-    with reading(location):
-        return filesystem(location).cat_file(location, start=start, end=end)
+            read_if_present(f"{folder}/no-such-{name}")
+        except Denied:
+            describe([shard])  # It fails if the credentials have lapsed.
+            return None
+        raise
 
 
-def open_storage(shards: Sequence[Shard], cache_gb: float) -> LocalStorage | RemoteStorage:
-    return RemoteStorage(shards, int(cache_gb * 1e9)) if is_remote(shards[0].name) else LocalStorage(shards)
+def describe(locations: Sequence[str]) -> list[Found]:
+    """Return the size and the times of each file."""
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(lambda location: request(location, partial(_found, location)), locations))
+
+
+def _found(location: str, files: AbstractFileSystem) -> Found:
+    if not is_remote(location):
+        status = Path(location).stat()
+        return Found(location, status.st_size, str(status.st_mtime_ns), status.st_ctime)
+    info = files.info(location)
+    if info["size"] is None:
+        raise UserError(f"The server does not state the size of {shown(location)}. Use one that does.")
+    stamp = " ".join(str(info[key]) for key in _VALIDATORS if info.get(key))
+    modified = info.get("LastModified") or info.get("mtime")
+    with suppress(KeyError, ValueError):
+        modified = parsedate_to_datetime(info["Last-Modified"])
+    return Found(location, info["size"], stamp, modified.timestamp() if isinstance(modified, datetime) else 0)
+
+
+def heads(shards: Sequence[Found]) -> list[str]:
+    """Return the hash of each file's first `HEAD_BYTES`."""
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(lambda shard: request(shard.name, partial(_head, shard)), shards))
+
+
+def _head(shard: Found, files: AbstractFileSystem) -> str:
+    size = min(HEAD_BYTES, shard.bytes)
+    if is_http(shard.name) and size:
+        # As a stream, which can be left early if the server ignores the range.
+        headers = {**files.kwargs.get("headers", {}), "Range": f"bytes=0-{size - 1}"}
+        data = b""
+        with files.open(shard.name, block_size=0, size=shard.bytes, headers=headers) as file:
+            while len(data) < size and (part := file.read(size - len(data))):
+                data += part
+    else:
+        data = files.cat_file(shard.name, start=0, end=size) if size else b""
+    if len(data) < size:
+        raise CutShort
+    return hashlib.sha256(data).hexdigest()
+
+
+def files_under(folder: str, depth: int) -> list[str]:
+    """Return the files down to `depth` levels below `folder`. Raise `Absent` if there is no such folder."""
+    if is_remote(folder):
+        return _walk(folder, depth)
+    describe([folder])
+    return request(folder, lambda files: files.find(folder, maxdepth=depth))
+
+
+def _walk(folder: str, depth: float) -> list[str]:
+    names = []
+    for entry in request(folder, lambda files: files.ls(folder, detail=True)):
+        name = _full(folder, entry["name"]).rstrip("/")
+        if entry["type"] != "directory":
+            names.append(name)
+        elif depth > 1 and name != _full(folder, folder):
+            with suppress(Absent):  # A dead link in a server's listing.
+                names += _walk(name, depth - 1)
+    return names
+
+
+def _full(location: str, name: str) -> str:
+    """Return `name` as a URL, in the one spelling that the file system of `location` has for it."""
+    files = filesystem(location)
+    return files.unstrip_protocol(files._strip_protocol(name))
+
+
+def glob(pattern: str) -> list[str]:
+    """Return the files that match a pattern with `*`."""
+    if not is_remote(pattern):
+        return request(pattern, lambda files: files.glob(pattern))
+    folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+    depth = math.inf if "**" in pattern else pattern[len(folder) :].count("/")
+    matches = re.compile(glob_translate(_full(pattern, pattern))).match
+    return [name for name in _walk(folder, depth) if matches(name)]

@@ -1,22 +1,28 @@
 """One pass over a tar that someone else wrote, to find where each sample's members lie."""
 
 import hashlib
+import io
+import json
 import tarfile
+import zlib
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 import numpy as np
+from fsspec import AbstractFileSystem
 
 from scoresteer.datamodules.bad import MAX_MEMBER_BYTES
 from scoresteer.datamodules.images import EXTENSIONS
 from scoresteer.datamodules.labels import label_of
-from scoresteer.datamodules.manifest import PICTURES, index_type
-from scoresteer.datamodules.reader import json_value
-from scoresteer.datamodules.remote import filesystem, reading
+from scoresteer.datamodules.locations import is_http, shown
+from scoresteer.datamodules.manifest import LABEL_MEMBER, PICTURES, index_type
+from scoresteer.datamodules.parsing import json_value
+from scoresteer.datamodules.requesting import CutShort, request
 from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.datamodules.storage import truncated
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Fields
+from scoresteer.terminal import printable
 
 ROLES = (*PICTURES, "caption", "vector")
 Members = dict[str, tuple[int, int, bytes]]  # By extension: offset, size and, of a label, the bytes.
@@ -30,15 +36,32 @@ class Scan:
     extensions: set[str]
     imageless: int
 
+    def to_bytes(self) -> bytes:
+        about = [self.labels, self.digest, sorted(self.extensions), self.imageless]
+        file = io.BytesIO()
+        np.savez_compressed(file, rows=self.rows, about=json.dumps(about).encode())
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            labels, digest, extensions, imageless = json.loads(arrays["about"].item())
+            return cls(arrays["rows"], labels, digest, set(extensions), imageless)
+
 
 class _Hashed:
-    """A file that hashes what is read from it."""
+    """A file of `size` bytes that hashes what is read from it."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.hash = file, hashlib.sha256()
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.file = file
+        self.left = size
+        self.hash = hashlib.sha256()
 
     def read(self, size: int) -> bytes:
         data = self.file.read(size)
+        if not data and self.left > 0:  # A lost connection, which must not pass for a truncated shard.
+            raise CutShort
+        self.left -= len(data)
         self.hash.update(data)
         return data
 
@@ -50,20 +73,32 @@ def member_and_key(field: str) -> tuple[str, str]:
 
 
 def scan(location: str, size: int, fields: Fields) -> Scan:
-    options = {"block_size": 0} if location.startswith("http") else {}  # One request, with no ranges.
-    with reading(location), filesystem(location).open(location, "rb", **options) as file:
-        hashed = _Hashed(file)
-        groups = _groups(hashed, location, size, member_and_key(fields.label)[0])
-    rows, labels = [], dict[str, int]()
+    """Read the shard at `location`, of `size` bytes, and return its samples."""
+    label_member = member_and_key(fields.label)[0]
+    options = {"block_size": 0, "size": size} if is_http(location) else {}  # One request, with no ranges.
+
+    def read(files: AbstractFileSystem) -> tuple[list[tuple[str, Members]], str]:
+        with files.open(location, "rb", **options) as file:
+            hashed = _Hashed(file, size)
+            return _groups(hashed, shown(location), size, label_member), hashed.hash.hexdigest()
+
+    groups, digest = request(location, read)
+    where = shown(location)
+    rows = []
+    labels: dict[str, int] = {}
     for key, members in groups:
-        members = _undotted(members, fields, f"{key} in {location}")
+        name = f"{printable(key)} in {where}"
+        members = _undotted(members, fields, name)
         spans = [_member(members, role, getattr(fields, role)) for role in ROLES]
-        if spans[0][0]:
-            label = _label(members, fields.label, f"{key} in {location}")
-            rows.append((0, -1 if label is None else labels.setdefault(label, len(labels)), *spans))
-    extensions = {extension for _, members in groups[:100] for extension in members}
-    digest = hashed.hash.hexdigest()
-    return Scan(np.array(rows, index_type(ROLES)), list(labels), digest, extensions, len(groups) - len(rows))
+        if not spans[0][0]:
+            continue
+        label = _label(members, fields.label, name)
+        number = -1 if label is None else labels.setdefault(label, len(labels))
+        at, _, written = members.get(label_member, (0, 0, b""))
+        rows.append((0, number, *spans, (at, len(written), zlib.crc32(written))))
+    index = np.array(rows, index_type([*ROLES, LABEL_MEMBER]))
+    extensions = {printable(extension) for _, members in groups[:100] for extension in members}
+    return Scan(index, list(labels), digest, extensions, len(groups) - len(rows))
 
 
 def _groups(file: _Hashed, location: str, size: int, label: str) -> list[tuple[str, Members]]:
@@ -107,7 +142,7 @@ def _undotted(members: Members, fields: Fields, name: str) -> Members:
     ]
     if len(images) > 1:
         raise UserError(
-            f"The sample {name} has several images ({', '.join(images[:5])}). Choose one with "
+            f"The sample {name} has several images ({printable(', '.join(images[:5]))}). Choose one with "
             "data.fields.image or, if they are separate samples, repack the tar with `scoresteer pack`."
         )
     prefix = images[0][: images[0].rfind(".") + 1] if images else ""

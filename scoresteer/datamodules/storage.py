@@ -5,12 +5,15 @@ import resource
 import weakref
 from collections.abc import Sequence
 
+from scoresteer.datamodules.locations import shown
 from scoresteer.datamodules.manifest import Shard
-from scoresteer.errors import UserError
+from scoresteer.errors import Damaged, UserError
+
+Span = tuple[int, int, int]  # A shard's number, an offset and a size.
 
 
-def truncated(name: str) -> UserError:
-    return UserError(f"The shard {name} is truncated or has been changed. Copy or pack it again.")
+def truncated(name: str) -> Damaged:
+    return Damaged(f"The shard {shown(name)} is truncated or has been changed. Copy or pack it again.")
 
 
 def _close(descriptors: dict[int, int]) -> None:
@@ -36,14 +39,19 @@ class LocalStorage:
         self._open[shard] = os.open(self.shards[shard].name, os.O_RDONLY)
         return self._open[shard]
 
-    def read(self, spans: Sequence[tuple[int, int, int]]) -> list[bytes]:
+    def forget(self, shard: int) -> None:
+        """Close the shard, so that the next read is of the file that has its name then."""
+        if shard in self._open:
+            os.close(self._open.pop(shard))
+
+    def read(self, spans: Sequence[Span]) -> list[bytes]:
         """The bytes of each (shard, offset, size)."""
         members = []
         for shard, at, size in spans:
             try:
                 member = os.pread(self._open.get(shard) or self._descriptor(shard), size, at)
             except OSError as error:
-                raise UserError(f"Cannot read {self.shards[shard].name}: {error.strerror}.") from None
+                raise UserError(f"Cannot read {shown(self.shards[shard].name)}: {error.strerror}.") from None
             if len(member) < size:
                 raise truncated(self.shards[shard].name)
             members.append(member)

@@ -1,5 +1,6 @@
 """What our LightningDataModules share: an endless stream, divided among ranks and accumulation steps."""
 
+import math
 import os
 import sys
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from pytorch_lightning import LightningDataModule
 from scoresteer.datamodules.bad import Budget
 from scoresteer.datamodules.info import DataInfo
 from scoresteer.datamodules.streams import Batch, Samples, Stream, TrainingBatches, ValidationBatches
+from scoresteer.errors import UserError
 from scoresteer.host import cores
 from scoresteer.settings.data import Data
 
@@ -41,8 +43,18 @@ class StreamingDataModule(LightningDataModule):
             workers = min(max(min(mine, cores()) - 1, 1), 16)
         return Stream(batches, tasks, workers or 0, device == "cuda", self.budget)
 
+    def _check_memory(self, size: int) -> None:
+        """Refuse a micro-batch whose float32 samples alone would fill the machine, before any is read."""
+        needed = 4 * size * math.prod(self.info.shape)
+        if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise UserError(
+                f"{size:,} samples of shape {self.info.shape} take {needed / 1e9:,.0f} GB, more than this "
+                "machine has. Lower data.batch_size or data.size, or raise trainer.accumulate_grad_batches."
+            )
+
     def train_dataloader(self) -> Stream:
         size, steps, rank, ranks = self._share()
+        self._check_memory(size)
         batches = TrainingBatches(self._training, size, rank, ranks, self.seed, self.settings.flip)
         return self._stream(
             batches, lambda: range(self.trainer.global_step * steps if self.trainer else 0, sys.maxsize)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from webdataset import TarWriter
 
-from scoresteer.datamodules.manifest import Shard, Split, index_name, index_type
+from scoresteer.datamodules.manifest import HEAD_BYTES, Shard, Split, index_name, index_type
 from scoresteer.files import atomic
 
 Members = dict[str, tuple[str, bytes]]  # By role: the extension and the bytes.
@@ -54,12 +54,16 @@ class SplitWriter:
             tar.close()
             file.flush()
             os.fsync(file.fileno())
-            stamp = self._content.hexdigest()
-            self.shards.append(Shard(name=Path(file.name).name, bytes=file.tell(), stamp=stamp))
+        path = Path(file.name)
+        with path.open("rb") as written:
+            head = hashlib.sha256(written.read(HEAD_BYTES)).hexdigest()
+        stamp = self._content.hexdigest()
+        self.shards.append(Shard(name=path.name, bytes=path.stat().st_size, stamp=stamp, head=head))
 
     def finish(self) -> Split:
         self.close()
         self.index = self.index[: self.count]
         with atomic(self.folder / index_name(self.split)) as file:
             np.save(file, self.index)
-        return Split(count=self.count, shards=self.shards)
+        index_hash = hashlib.sha256(self.index.data).hexdigest()
+        return Split(count=self.count, shards=self.shards, index_hash=index_hash)

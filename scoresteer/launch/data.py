@@ -1,5 +1,7 @@
 """The data module of a config."""
 
+import shutil
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
@@ -7,6 +9,7 @@ import filelock
 
 from scoresteer import ranks
 from scoresteer.datamodules.arrays import ArrayDataModule
+from scoresteer.datamodules.catalog import open_packed
 from scoresteer.datamodules.packing import pack
 from scoresteer.datamodules.shards import ShardDataModule
 from scoresteer.errors import UserError
@@ -33,9 +36,13 @@ def open_data(settings: Data, seed: int = 0) -> Any:
 
 
 def _bundled_shards() -> str:
+    """Return the folder of the bundled images' shards, packed anew if they are absent or damaged."""
     out = cache_dir("shards") / "fashion-mnist"
     with filelock.FileLock(out.with_suffix(".lock")):
-        if not (out / "manifest.json").exists():
-            images = resources.files("scoresteer") / "assets" / "fashion-mnist-images-idx3-ubyte.gz"
-            pack(str(images), out, validation=256)
+        with suppress(UserError):
+            if open_packed(str(out), exact=True):
+                return str(out)
+        shutil.rmtree(out, ignore_errors=True)  # A .nfs file cannot be removed, and `pack` passes over it.
+        images = resources.files("scoresteer") / "assets" / "fashion-mnist-images-idx3-ubyte.gz"
+        pack(str(images), out, validation=256)
     return str(out)

@@ -17,6 +17,7 @@ from scoresteer.datamodules.labels import label_of
 from scoresteer.datamodules.manifest import PICTURES
 from scoresteer.datamodules.sources.items import Item, Source
 from scoresteer.errors import UserError, suggest
+from scoresteer.terminal import printable
 
 KEYS = {
     "image": ("images", "image", "imgs", "x", "data", "arr_0"),
@@ -98,7 +99,7 @@ def read_numpy(
             if unused := set(loaded) - {key for chosen in splits.values() for key in chosen.values()}:
                 if strict:
                     raise UserError(f"{path} has an array {min(unused)!r} of no known use. {remedy}.")
-                log.warning("Unused arrays of %s: %s.", path, ", ".join(sorted(unused)))
+                log.warning("Unused arrays of %s: %s.", path, printable(", ".join(sorted(unused))))
             return {s: {role: loaded[key] for role, key in chosen.items()} for s, chosen in splits.items()}
 
 
@@ -141,14 +142,30 @@ def conditions_of(arrays: dict[str, np.ndarray], count: int, path: Path) -> dict
             spelt = {value: label_of(value) if role == "label" else value for value in set(values)}
             parts[role] = [spelt[value] for value in values]
         elif role == "vector":
-            if array.ndim not in (1, 2) or array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-                raise UserError(f"The vectors of {path} must be finite numbers of shape (N, D).")
-            parts[role] = array.astype(np.float32).reshape(count, -1)
+            parts[role] = _vectors(array, path)
     return parts
+
+
+def _vectors(array: np.ndarray, path: Path) -> np.ndarray:
+    """Return float32 (N, D)."""
+    if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
+        raise UserError(f"The vectors of {path} must be finite numbers of shape (N, D).")
+    with np.errstate(over="ignore"):
+        vectors = array.astype(np.float32).reshape(len(array), -1)
+    finite = np.isfinite(vectors).all(1)
+    if not finite.all():
+        raise UserError(
+            f"The vectors of {path} must be finite in float32, and that of sample {finite.argmin()} is not. "
+            "Mend or remove it."
+        )
+    return vectors
 
 
 def _items(arrays: dict[str, np.ndarray], path: Path, split: str) -> list[Item]:
     parts: dict[str, Any] = {role: _pixels(arrays[role], path) for role in PICTURES if role in arrays}
     parts |= conditions_of(arrays, count := len(parts["image"]), path)
-    name = str(path)
-    return [Item(name, **{role: part[i] for role, part in parts.items()}, split=split) for i in range(count)]
+    kind = "sample" if split == "train" else "held-out sample"
+    return [
+        Item(f"{kind} {i} of {path}", **{role: part[i] for role, part in parts.items()}, split=split)
+        for i in range(count)
+    ]

@@ -11,6 +11,7 @@ from scoresteer.datamodules.sources.items import SPLITS, File, Item, Source
 from scoresteer.datamodules.sources.tables import TABLES, table_items
 from scoresteer.datamodules.sources.trees import Tree, beside
 from scoresteer.errors import UserError
+from scoresteer.terminal import printable
 
 Paths = dict[str, list[str]]  # The parts of each name that still matter.
 
@@ -27,9 +28,9 @@ def tree_source(tree: Tree, where: object, columns: dict[str, str]) -> Source:
 def _member(tree: Tree, table: str, name: str) -> File:
     """The file that a table names. One in an archive can name nothing outside it."""
     if tree[table].member is None:
-        return beside(Path(tree[table].name), name)
+        return beside(Path(str(tree[table].path)), name)
     path = unicodedata.normalize("NFC", posixpath.normpath(posixpath.join(posixpath.dirname(table), name)))
-    return tree.get(path) or File(f"{name}, listed in {tree[table].name}", None)
+    return tree.get(path) or File(f"{printable(name)}, listed in {tree[table].name}", None)
 
 
 def _listed(tree: Tree, tables: list[str], columns: dict[str, str]) -> list[Item]:
@@ -50,7 +51,7 @@ def _by_folder(tree: Tree, where: object) -> list[Item]:
     """The first folder is the class, after any wrapping folder and any train/validation/test folder."""
     paths = _unwrapped({name: name.split("/") for name in tree if is_image(name)})
     if not paths:
-        found = f", only files such as {next(iter(tree))}" if tree else ""
+        found = f", only files such as {printable(next(iter(tree)))}" if tree else ""
         raise UserError(f"{where} has no images{found}. To pack a table or an array, give that file itself.")
     captions = {name[:-4]: file for name, file in tree.items() if name.lower().endswith(".txt")}
     items = []
@@ -75,9 +76,8 @@ def _by_split(paths: Paths, where: object) -> dict[str, Paths]:
     if len(named) < 2:
         return {"train": paths}
     if tops - named:
-        raise UserError(
-            f"{where} has {min(tops - named)} beside its split folders. Give the training folder."
-        )
+        stray = printable(min(tops - named))
+        raise UserError(f"{where} has {stray} beside its split folders. Give the training folder.")
     splits: dict[str, Paths] = {}
     for name, path in paths.items():
         splits.setdefault(SPLITS[path[0].lower()], {})[name] = path[1:]

@@ -5,23 +5,29 @@ from typing import Any
 
 from scoresteer.datamodules.bad import BadSample
 from scoresteer.datamodules.foreign import open_dataset
-from scoresteer.datamodules.manifest import PICTURES
-from scoresteer.datamodules.reader import parse
+from scoresteer.datamodules.manifest import PICTURES, roles_of
+from scoresteer.datamodules.parsing import parse
+from scoresteer.datamodules.reader import Reader
 from scoresteer.datamodules.sources.items import File, Item, Source
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Data, Fields
+from scoresteer.terminal import printable
 
 
 def shard_source(path: Path, fields: dict[str, str]) -> Source:
-    catalog = open_dataset(str(path), Data(path=str(path), fields=Fields(**fields)))
-    manifest, items = catalog.manifest, []
+    settings = Data(path=str(path), fields=Fields(**fields))
+    catalog = open_dataset(settings.path, settings)
+    manifest = catalog.manifest
+    items = []
     for split, listing in manifest.splits.items():
-        index = catalog.index(split)
+        reader = Reader(catalog, split, {}, settings.cache_gb)
+        index = reader.index
+        reader.check_labels(index)
         for number, (shard, label, *spans) in enumerate(index.tolist()):
             tar = listing.shards[shard].name
-            name = f"sample {number} in {tar}"
+            name = f"sample {number} in {printable(tar)}"
             parts: dict[str, Any] = {}
-            for role, span in zip((index.dtype.names or ())[2:], spans, strict=True):
+            for role, span in zip(roles_of(index), spans, strict=True):
                 if role in PICTURES and span[0]:
                     parts[role] = File(name, tar, span)
                 elif role in ("caption", "vector") and span[1]:

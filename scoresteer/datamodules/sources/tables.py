@@ -14,6 +14,7 @@ import numpy as np
 from scoresteer.datamodules.labels import label_of, text_of
 from scoresteer.datamodules.sources.items import SPLITS, File, Item
 from scoresteer.errors import UserError, suggest
+from scoresteer.terminal import printable
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 COLUMNS = {  # The first name that a table has, wins.
@@ -51,11 +52,13 @@ def table_items(
         if rows and not chosen[role]:
             raise UserError(
                 f"{table.name} has no column {names[role][0]!r}. Name one with --column {role}=HEADER. "
-                + suggest(names[role][0], sorted(headers))
+                + suggest(names[role][0], map(printable, sorted(headers)))
             )
     if unused := sorted(headers - set(chosen.values()) - {""}):
         log.warning(
-            "Unused columns of %s: %s. To use one: --column PART=HEADER.", table.name, ", ".join(unused)
+            "Unused columns of %s: %s. To use one: --column PART=HEADER.",
+            table.name,
+            printable(", ".join(unused)),
         )
     tops = [
         str(row.get(chosen["image"] or "")).removeprefix("./").partition("/")[0].lower() for _, row in rows
@@ -103,12 +106,15 @@ def _vector(cell: Any) -> np.ndarray:
         if isinstance(cell, str):
             listed = cell.strip().startswith("[") and "," in cell
             numbers = cell.strip().strip("[]").split("," if listed else None)
-        vector = np.atleast_1d(np.array(numbers, np.float32))
+        with np.errstate(over="ignore"):
+            vector = np.atleast_1d(np.array(numbers, np.float32))
         if vector.ndim == 1 and len(vector) and np.isfinite(vector).all():
             return vector
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         pass
-    raise ValueError(f"the vector {str(cell)[:60]} is not finite numbers written like [0.5, 2] or 0.5 2")
+    raise ValueError(
+        f"the vector {printable(str(cell)[:60])} is not finite numbers written like [0.5, 2] or 0.5 2"
+    )
 
 
 def _json_rows(text: str, name: str) -> Rows:

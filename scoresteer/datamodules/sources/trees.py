@@ -16,6 +16,7 @@ from scoresteer.datamodules.bad import MAX_MEMBER_BYTES
 from scoresteer.datamodules.sources.items import File
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
+from scoresteer.terminal import printable
 
 Tree = dict[str, File]
 MAX_INFLATION = 200  # Even sparse masks as bitmaps stay below it.
@@ -41,7 +42,7 @@ def folder_tree(root: Path) -> Tree:
             if entry.is_dir():
                 folders.append((f"{prefix}{entry.name}/", entry.path, above | {real}))
             else:
-                tree[prefix + entry.name] = File(entry.path, entry.path)
+                tree[prefix + entry.name] = File(printable(entry.path), entry.path)
     return tree
 
 
@@ -51,7 +52,7 @@ def beside(table: Path, name: str) -> File:
     if not name.isascii() and not path.exists():
         forms = (table.parent / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
         path = next((form for form in forms if form.exists()), path)
-    return File(str(path), str(path))
+    return File(printable(str(path)), str(path))
 
 
 def _inside(name: str) -> str:
@@ -66,7 +67,10 @@ def zip_tree(path: Path) -> Tree:
             for member in archive.infolist()
             if not member.is_dir()
         }
-    files = {_inside(name): File(f"{name} in {path}", str(path), member) for name, member in members.items()}
+    files = {
+        _inside(name): File(printable(f"{name} in {path}"), str(path), member)
+        for name, member in members.items()
+    }
     return {name: file for name, file in files.items() if not is_litter(name)}
 
 
@@ -93,7 +97,7 @@ def tar_tree(path: Path, keep: list[Any]) -> Tree:
                     place, at = (
                         _spooled(tar, member, spool, path) if compressed else (path, member.offset_data)
                     )
-                    tree[name] = File(f"{name} in {path}", str(place), (at, member.size))
+                    tree[name] = File(printable(f"{name} in {path}"), str(place), (at, member.size))
             if tar.fileobj.read(512) != bytes(512):  # tarfile stops quietly at a cut between members.
                 raise EOFError("it does not end in empty blocks")
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -106,8 +110,8 @@ def _spooled(tar: Any, member: tarfile.TarInfo, spool: Any, path: Path) -> tuple
     at, most = spool.tell(), max(MAX_MEMBER_BYTES, MAX_INFLATION * path.stat().st_size)
     if member.size > MAX_MEMBER_BYTES or at + member.size > most:
         raise UserError(
-            f"{member.name} in {path} passes the limit of {MAX_MEMBER_BYTES:,} bytes for a member, or of "
-            f"{most:,} for this archive. If the archive is sound, decompress it first."
+            f"{printable(member.name)} in {path} passes the limit of {MAX_MEMBER_BYTES:,} bytes for a "
+            f"member, or of {most:,} for this archive. If the archive is sound, decompress it first."
         )
     shutil.copyfileobj(tar.extractfile(member), spool)
     spool.flush()
