@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from scoresteer.adapters.adapter import Adapter
 from scoresteer.adapters.controlnet import ControlNet
 from scoresteer.adapters.ip_adapter import IPAdapter
 from scoresteer.adapters.lora import LoRA, adaptable
+from scoresteer.adapters.peft_config import PeftConfig
 from scoresteer.errors import UserError, require, suggest
 from scoresteer.files import atomic
 from scoresteer.networks.latent import StableDiffusion
@@ -80,35 +82,43 @@ def write_stock(adapter: Adapter, base: Any, out: Path) -> str | None:
 
 
 def read_lora(base: Any, name: str | Path) -> LoRA:
-    """Someone else's LoRA for this base: a safetensors file, or a folder or hub id that holds one."""
+    """Return someone else's LoRA for this base, from a safetensors file, or a folder or hub id with one."""
     path = _lora_file(str(name))
     try:
         with safetensors.safe_open(path, "pt") as file:
             tensors = {key: file.get_tensor(key).float() for key in file.keys()}  # noqa: SIM118 (no dict)
-            stored = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
-        config = {key.partition(".")[2]: value for key, value in stored.items()}
-        if path.name == PEFT_LORA:
-            config = json.loads(path.with_name("adapter_config.json").read_bytes())
+            settings = _settings(path, file.metadata() or {}, tensors)
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise UserError(f"Cannot read the LoRA {path}: {error}. Only safetensors files load.") from error
 
-    layers = _by_layer(tensors, adaptable(base.network), path)
-    rank = max(len(parts["A"]) for parts in layers.values())
+    config = PeftConfig(settings, path)
+    known = adaptable(base.network)
+    layers = _by_layer(tensors, known, path)
+    updates = {layer: config.update(layer, parts, known[layer].weight) for layer, parts in layers.items()}
+    rank = max(len(a) for a, _ in updates.values())
     lora = LoRA(base, layers=list(layers), rank=rank, fade=None).requires_grad_(False)
-    for layer, parts in layers.items():
-        a, b = (factor.weight.requires_grad_(False).zero_() for factor in lora.factors[layer])
-        own = len(parts["A"])  # a lower rank is padded with zeros
-        a[:own], b[:, :own] = parts["A"].view(a[:own].shape), parts["B"].view(b[:, :own].shape)
-        b *= _ratio(config, layer, own, parts.get("alpha"))
+    for layer, (a, b) in updates.items():
+        down, up = (factor.weight.requires_grad_(False).zero_() for factor in lora.factors[layer])
+        own = len(a)  # a lower rank is padded with zeros
+        down[:own] = a.reshape(down[:own].shape)
+        up[:, :own] = b.reshape(up[:, :own].shape)
     return lora
 
 
-def _ratio(config: dict[str, Any], layer: str, rank: int, alpha: Tensor | None) -> float:
-    """alpha / rank, with alpha from the layer's own tensor, or else from peft's config, or else the rank."""
-    patterns = (config.get("alpha_pattern") or {}).items()
-    stated = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
-    found = next(value for value in (alpha, *stated, config.get("lora_alpha"), rank) if value is not None)
-    return float(found) / (rank**0.5 if config.get("use_rslora") else rank)
+def _settings(path: Path, metadata: dict[str, str], keys: Iterable[str]) -> dict[str, object]:
+    """Return the LoRA's peft settings: from the file that peft puts beside it, or from diffusers' header."""
+    beside = path.with_name("adapter_config.json")
+    in_peft_layout = any(key.startswith("base_model.model.") for key in keys)
+    if path.name == PEFT_LORA or (in_peft_layout and beside.exists()):
+        stored = json.loads(beside.read_bytes())
+    else:
+        stored = json.loads(metadata.get("lora_adapter_metadata", "{}"))
+    if not isinstance(stored, dict):
+        raise ValueError("its settings are not a JSON object")
+    # A pipeline's header puts the network's name before each key, and a single model's does not.
+    return {
+        key.rpartition(".")[2]: value for key, value in stored.items() if not key.startswith("text_encoder")
+    }
 
 
 def _lora_file(name: str) -> Path:
