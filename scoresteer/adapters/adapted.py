@@ -25,6 +25,7 @@ class Adapted(Guided):
 
     base: Any
     labels: Tensor
+    is_guided = False  # adapters make another model, so a guide's field is kept from it as from any other
 
     def __init__(self, base: Any, *adapters: Adapter, classes: Sequence[str] = ()) -> None:
         super().__init__(sharing(base.requires_grad_(False)))

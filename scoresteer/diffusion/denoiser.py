@@ -21,7 +21,10 @@ class Denoiser(nn.Module):
 
     x_t is (B, *shape). t is (B,) on its device, or one scalar tensor on the host, as samplers pass it.
     `classes` names the labels, and `conditions` the fields of the condition that it takes.
+    `is_guided` tells a guidance method from a model.
     """
+
+    is_guided = False
 
     def __init__(self, schedule: Schedule, shape: Sequence[int], classes: Sequence[str] = ()) -> None:
         super().__init__()
@@ -84,6 +87,8 @@ def check_labels(labels: Tensor, count: int) -> None:
 
 class Guided(Denoiser):
     """A denoiser that changes another's estimate, and otherwise stands for it."""
+
+    is_guided = True
 
     def __init__(self, base: Denoiser) -> None:
         super().__init__(base.schedule, base.shape, base.classes)

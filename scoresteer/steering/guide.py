@@ -57,7 +57,7 @@ class Steered(Guided):
     def __init__(self, base: Denoiser, guide: Guide) -> None:
         super().__init__(base)
         self.guide = guide.to(base.device)
-        self.shared = isinstance(base, Guided) and guide.field in base.conditions
+        self.shared = base.is_guided and guide.field in base.conditions
         if guide.field and guide.field not in base.conditions:
             self.conditions = (*base.conditions, guide.field)
         if guide.field == "label" and guide.classes:
