@@ -44,8 +44,9 @@ def parts(tiny_shards, tmp_path_factory):
         *longer,
     )
     longer = (*longer, "evaluation.every=30", "optimizer.lr=0.001")
-    for preset in ("classifier", "predictor"):
-        train_guide(preset, base.path, folder / preset, *longer)
+    train_guide("predictor", base.path, folder / "predictor", *longer)
+    # At the predictor's rate it stays so unsure that scale 4 turns fewer than half of the samples blue.
+    train_guide("classifier", base.path, folder / "classifier", *longer, "optimizer.lr=0.02")
     train_guide(
         "learned-h",
         base.path,
