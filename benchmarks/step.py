@@ -35,7 +35,8 @@ class Turns(pl.Callback):
 
     def on_train_start(self, trainer, module):
         self.network = copy.deepcopy(module.model.network)
-        self.optimizer, self.times = Muon(self.network, module.optimizer_settings), []
+        dtype = trainer.optimizers[0].dtype
+        self.optimizer, self.times = Muon(self.network, module.optimizer_settings, dtype), []
         self.weights, self.start = list(self.network.parameters()), time.perf_counter()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):

@@ -1,6 +1,6 @@
-"""Saving, pruning and restoring the whole state of training."""
+"""Saving and restoring the whole state of training."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -8,38 +8,36 @@ from pytorch_lightning.callbacks import Timer
 from torch import Tensor
 
 from scoresteer import ranks
+from scoresteer.callbacks.retention import Retention
+from scoresteer.callbacks.rollback import resumed_divergence, roll_back
 from scoresteer.callbacks.step import EachStep
-from scoresteer.lightning_modules.objective import Objective
+from scoresteer.lightning_modules.divergence import Divergence
+from scoresteer.lightning_modules.objective import Objective, logging_period
+from scoresteer.lightning_modules.overflow import Diverged, Step
 from scoresteer.networks import checkpoints
 from scoresteer.networks.weights import collect, copy_into, trained_state
-from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Checkpoint
 from scoresteer.signals import Stopped
 
 
 def training_state(trainer: Trainer, module: Objective) -> dict[str, dict[str, Tensor]]:
-    """The live tensors, by parameter name, so that they can be restored under any layout of ranks."""
+    """Return the live tensors by name, so that they can be restored under any layout of ranks."""
+    owned = module.owned_state()
+    named: dict[str, Tensor] = dict(module.model.named_parameters())
+    named |= {f"objective/{name}": tensor for name, tensor in owned.items()}
     state = trainer.optimizers[0].state
     optimizer = {
-        f"{name}:{key}": value
-        for name, p in module.model.named_parameters()
-        for key, value in state.get(p, {}).items()
+        f"{name}:{key}": value for name, p in named.items() for key, value in state.get(p, {}).items()
     }
-    own = dict(module.named_buffers(recurse=False))
-    return {"weights": trained_state(module.model), "optimizer": optimizer, "objective": own}
-
-
-def to_keep(steps: Sequence[int], results: Sequence[Result], settings: Checkpoint) -> set[int]:
-    """The newest checkpoints, the milestones, and the best one under each evaluation protocol."""
-    scored = [result for result in results if result.step in steps and result.complete]
-    best = {r.protocol.key: r.step for r in sorted(scored, key=lambda r: r.best.distance, reverse=True)}
-    milestones = [step for step in steps if settings.milestones and step % settings.milestones == 0]
-    return {*sorted(steps)[-settings.keep :], *milestones, *best.values()}
+    return {"weights": trained_state(module.model), "optimizer": optimizer, "objective": owned}
 
 
 class Checkpoints(EachStep):
-    """Each checkpoint gets `header`. `resume` is the one to go on from, `also_every` the grid's period."""
+    """Saves and prunes checkpoints, and stops a run that has diverged at its last good one.
+
+    Each checkpoint gets `header`. `resume` is the one to go on from, and `also_every` the grid's period.
+    """
 
     def __init__(
         self,
@@ -50,41 +48,77 @@ class Checkpoints(EachStep):
         resume: dict[str, Any],
         also_every: int,
     ) -> None:
-        self.run, self.settings, self.timer, self.header, self.resume = run, settings, timer, header, resume
+        self.run = run
+        self.timer = timer
+        self.header = header
+        self.resume = resume
         self.periods = settings.every, settings.milestones, also_every
         self.saved = resume.get("step", 0)
+        self.retention = Retention(run, settings, resume)
+        self.divergence = Divergence()  # it is kept up on rank 0 alone
         timer.load_state_dict({"time_elapsed": {"train": resume.get("seconds", 0.0)}})
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        if self.resume:
-            for part, live in training_state(trainer, module).items():
-                copy_into(live, self.resume.get(part, {}))
-            module.average.load(self.resume)
-            if self.resume["precision"]:  # the loss scaler's, if the earlier job had one
-                trainer.precision_plugin.load_state_dict(self.resume["precision"])
-            self.resume.clear()
+        module.on_review = lambda steps: self._observe(steps, module.tolerated_rise())
+        if not self.resume:
+            return
+        for part, live in training_state(trainer, module).items():
+            copy_into(live, self.resume.get(part, {}))
+        module.average.load(self.resume)
+        if self.resume["precision"]:  # the loss scaler's, if the earlier job had one
+            trainer.precision_plugin.load_state_dict(self.resume["precision"])
+        self.divergence = ranks.first(lambda: resumed_divergence(self.run, self.resume, module))
+        self.resume.clear()
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
-        if module.progress >= 1 or any(map(self.due, self.periods)):
+        finished = module.progress >= 1
+        callbacks = [c for c in trainer.callbacks if isinstance(c, EachStep)]  # type: ignore[attr-defined]
+        periods = [*self.periods, *(callback.checkpoint_every(module) for callback in callbacks)]
+        saving = finished or any(map(self.due, periods))
+        if saving or self.due(logging_period(trainer)):
+            module.review()
+            ranks.first(lambda: self._stop_if_diverged(module.watched, finished))
+        if saving:
             self.save(trainer, module)
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
         if isinstance(exception, Stopped):
             self.save(trainer, module)
+        elif isinstance(exception, Diverged):
+            outcome = ranks.first(lambda: roll_back(self.run, self.divergence.good_checkpoint))
+            exception.args = (f"{exception} {outcome}",)
 
     def save(self, trainer: Trainer, module: Objective) -> None:
-        if (step := trainer.global_step) == self.saved:
+        step = trainer.global_step
+        if step == self.saved:
             return
+        module.review()
         module.require_finite()
         state = {part: collect(live) for part, live in training_state(trainer, module).items()}
         state |= module.average.save()
         progress = {"step": step, "seconds": ranks.most(self.timer.time_elapsed())}
         checkpoint = self.header | progress | state | {"precision": trainer.precision_plugin.state_dict()}
-        ranks.first(lambda: self._write(step, checkpoint))
+        ranks.first(lambda: self._write(step, checkpoint, module.progress >= 1))
         self.saved = step
 
-    def _write(self, step: int, checkpoint: dict[str, Any]) -> None:
-        checkpoints.write(self.run.checkpoint(step), checkpoint)
-        existing = self.run.checkpoints()
-        for old in existing.keys() - to_keep(list(existing), self.run.results(), self.settings):
-            existing[old].unlink()
+    def _observe(self, steps: list[Step], tolerance: float) -> None:
+        for step in steps:
+            self.divergence.observe(step.number, step.values, tolerance, step.skipped)
+
+    def _stop_if_diverged(self, figure: str, finished: bool) -> None:
+        divergence = self.divergence
+        if not divergence.is_lasting(self.step, finished):
+            return
+        now = f"{divergence.median:.3g}" if math.isfinite(divergence.median) else "NaN or infinite"
+        raise Diverged(
+            f"Training diverged: the median {figure} was once at most {divergence.lowest_median:.3g}, has "
+            f"been high since step {divergence.high_since:,}, and is {now} at step {self.step:,}. Lower "
+            "optimizer.lr and run again."
+        )
+
+    def _write(self, step: int, checkpoint: dict[str, Any], finished: bool = False) -> None:
+        self.divergence.new_checkpoint = step
+        memory = {"divergence": self.divergence.state(), "retention": self.retention.update(step)}
+        checkpoints.write(self.run.checkpoint(step), checkpoint | memory)
+        ended_well = finished and self.divergence.calm  # no later step will speak for this checkpoint
+        self.retention.prune(step if ended_well else self.divergence.good_checkpoint)

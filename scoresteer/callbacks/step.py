@@ -19,5 +19,9 @@ class EachStep(Callback):
     def on_step(self, trainer: Trainer, module: Any) -> None:
         raise NotImplementedError
 
+    def checkpoint_every(self, module: Any) -> int:
+        """Return the period of the steps at which this callback needs a checkpoint, or 0 for none."""
+        return 0
+
     def due(self, every: int) -> bool:
         return every > 0 and self.step > 0 and self.step % every == 0

@@ -1,8 +1,11 @@
 """Model FLOPs utilisation (Chowdhery et al., 2022): useful arithmetic per second, over the peak."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from scoresteer.diffusion.conditions import take
 from scoresteer.diffusion.randomness import Randomness
@@ -20,6 +23,18 @@ def chip(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
 
 
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """Keep the objective's own layers from updating their statistics for a while."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
 def flops_per_sample(module: ConditionalDSM, batch: Any) -> int:
     """Of the products in one forward and backward pass. Every rank must call it.
 
@@ -28,13 +43,13 @@ def flops_per_sample(module: ConditionalDSM, batch: Any) -> int:
     """
     from torch.utils.flop_counter import FlopCounterMode
 
-    model, (x, condition, _) = module.averaged(), unpack(batch)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in module.average.weights)
+    model = module.averaged()
+    x, condition, _ = unpack(batch)
+    trained = [p.requires_grad_() for name, p in model.named_parameters() if name in module.average.weights]
     rows = torch.arange(1, device=x.device)
-    with FlopCounterMode(display=False) as counter:
+    with _evaluating(module), FlopCounterMode(display=False) as counter:
         values, _ = module.losses(model, x[rows], take(condition, rows), Randomness.of(0, rows))
-        values["loss"].sum().backward()
+        values["loss"].sum().backward(inputs=trained)
     return counter.get_total_flops()
 
 

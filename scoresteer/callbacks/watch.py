@@ -87,11 +87,14 @@ class RewardWatch(EachStep):
             self.real = reference(self.data, self.features, count, vote)
         self.protocol = self.settings.model_dump(include={"steps", "sampler", "seed", "n", "reference_size"})
         self.protocol["features"] = self.features.digest
-        for old in Check.all_in(self.out) if trainer.is_global_zero else ():
+        for old in Check.readable_in(self.out) if trainer.is_global_zero else ():
             if old.step > trainer.global_step or old.protocol != self.protocol:
-                for suffix in ("json", "png"):
-                    old.file(self.out, suffix).unlink(missing_ok=True)
+                old.delete(self.out)
         self.check(trainer, module, 0)
+
+    def checkpoint_every(self, module: Any) -> int:
+        """Return the checks' period: weights that passed a check must be there to go back to."""
+        return module.finetuning.watch_every
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
         if self.due(module.finetuning.watch_every):
@@ -126,6 +129,10 @@ class RewardWatch(EachStep):
         def finish() -> None:
             drawn = _Drawn(*map(torch.cat, zip(*parts, strict=True)))
             found = self.judge(drawn, step, [classes[label] for label in rows])
+            if step:
+                found = found.model_copy(update={"base": self.base})
+            else:
+                self.base = found
             previews = drawn.previews[torch.searchsorted(drawn.previewed, layout)]
             save_sheet(found.file(self.out, "png"), previews, layout >= 0)
             write_json(found.file(self.out, "json"), found.model_dump())
@@ -185,7 +192,7 @@ class RewardWatch(EachStep):
         )
 
     def publish(self, trainer: Trainer, found: Check) -> None:
-        base = Check.all_in(self.out)[0]
+        base = self.base
         figures = {"mean": found.reward, "gain": found.gain(base), "diversity": found.variety(base)}
         figures |= found.model_dump(include={"kl", "distance", "agreement"}, exclude_none=True)
         record(trainer, {f"reward/{name}": value for name, value in figures.items()}, found.step)

@@ -26,6 +26,7 @@ from scoresteer.steering.paths import Paths, roll_out
 from scoresteer.steering.reward import Aimed, Event, Reward, RewardLike, as_reward
 
 CALIBRATION = 128  # samples of the base, which give its rewards' deviation to about 7%
+RUNAWAY = 20  # budgets of KL: far past any overshoot that the rising lambda pulls back
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,11 @@ class Finetuning(Objective):
         self.scale = given.scale or 1.0
         if self.scale != 1 and not model.conditions:
             raise UserError(f"finetuning.scale={self.scale:g} needs a conditional model. Leave it out.")
-        self.kl_budget = given.kl_budget or max(10.0, math.prod(model.shape) / 80) * math.sqrt(self.scale)
+        usual_budget = max(10.0, math.prod(model.shape) / 80) * math.sqrt(self.scale)
+        self.kl_budget = given.kl_budget or usual_budget
+        self.runaway_kl = RUNAWAY * max(self.kl_budget, usual_budget)
+        if given.temperature is None:  # under a budget, the loss is too steep in the KL to judge by
+            self.watched = "kl"
         # In lists, so that they are neither trained nor saved.
         self.reward = [_aimed(as_reward(reward), model, given.label)]
         self.copies = (
@@ -85,6 +90,12 @@ class Finetuning(Objective):
     def on_train_start(self) -> None:
         super().on_train_start()
         self.calibrated = bool(self.deviation)
+
+    def tolerated_rise(self) -> float:
+        """Return the runaway KL, or at a fixed lambda its cost in deviations of the reward."""
+        if self.finetuning.temperature is None:
+            return self.runaway_kl
+        return RUNAWAY + self.finetuning.temperature * self.runaway_kl / float(self.deviation)
 
     def guided(self, model: Denoiser) -> Denoiser:
         return CFG(model, self.scale)

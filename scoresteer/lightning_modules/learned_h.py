@@ -51,6 +51,10 @@ class LearnedH(NoisyObjective):
         self.reward = [guide]  # in a list, so that it is neither trained, sharded nor saved
         self.temperature, self.decode = temperature, decode
 
+    def tolerated_rise(self) -> float:
+        """Return the most that the two terms can rightly cost a typical sample, once rare ones raise h."""
+        return 2 * MOST_LOG_WEIGHT
+
     @torch.no_grad()
     def log_weights(self, x: Tensor) -> Tensor:
         """Return (B, outputs) values of r / temperature. The reward runs in float32."""

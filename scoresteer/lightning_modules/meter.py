@@ -11,7 +11,10 @@ BINS = 5  # of the noise fraction sigma / (alpha + sigma)
 
 
 class Meter:
-    def __init__(self) -> None:
+    """With `finite_only`, values that are NaN or infinite are not counted."""
+
+    def __init__(self, finite_only: bool = False) -> None:
+        self.finite_only = finite_only
         self.sums: dict[str, Tensor] = {}  # (2, BINS + 1) totals and counts; the last bin is "no noise level"
 
     def add(self, values: dict[str, Tensor], fraction: Tensor | None = None) -> None:
@@ -21,7 +24,10 @@ class Meter:
             bins = torch.full_like(value, BINS) if fraction is None else (fraction * BINS).clamp(max=BINS - 1)
             if name not in self.sums:
                 self.sums[name] = value.new_zeros(2, BINS + 1)
-            self.sums[name].index_add_(1, bins.long(), torch.stack([value, torch.ones_like(value)]))
+            counted = torch.stack([value, torch.ones_like(value)])
+            if self.finite_only:
+                counted = torch.where(value.isfinite(), counted, 0)
+            self.sums[name].index_add_(1, bins.long(), counted)
 
     def read(self, prefix: str) -> dict[str, float]:
         """The means over all ranks since the last reading. Every rank must call it, and gets them."""
@@ -37,6 +43,8 @@ def _means(parts: list[dict[str, Tensor]], prefix: str) -> dict[str, float]:
             merged[name] += sums
     means = {}
     for name, (totals, counts) in merged.items():
+        if not counts.sum():
+            continue
         means[f"{prefix}/{name}"] = (totals.sum() / counts.sum()).item()
         for k in counts[:BINS].nonzero()[:, 0].tolist():
             means[f"{prefix}/{name}_by_noise/{k / BINS:.1f}-{(k + 1) / BINS:.1f}"] = (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from scoresteer import ranks
+from scoresteer.lightning_modules.norms import is_sharded
 from scoresteer.settings.training import Optimizer
 
 BUCKET = 2**26  # weights that are gathered and orthogonalised at a time, which bounds the memory for it
@@ -48,22 +49,26 @@ class Muon(torch.optim.Optimizer):
 
     The factor gives the update AdamW's typical size (Liu et al., 2025). Matrices of one shape form a group
     and are orthogonalised as a batch. The state exists from the start, so a checkpoint is copied into it.
-    `dtype` is that of `orthogonalise`.
+    `dtype` is that of `orthogonalise`. While the device's boolean `skip` is true, a step changes nothing.
     """
 
     def __init__(self, model: nn.Module, settings: Optimizer, dtype: torch.dtype | None = None) -> None:
         hidden = hidden_matrices(model) if settings.name == "muon" else {}
-        groups, values = defaultdict(list), 0
+        groups = defaultdict(list)
+        values = 0
         for p in filter(lambda p: p.requires_grad, model.parameters()):
             matrix = (len(p) // hidden[p], p.shape[1:].numel()) if p in hidden else None
             values += p.numel()
-            groups[matrix, values // BUCKET if matrix else 0, settings.weight_decay * (p.ndim > 1)].append(p)
-        keys = ("matrix", "bucket", "weight_decay")
+            bucket = values // BUCKET if matrix else 0
+            weight_decay = settings.weight_decay if p.ndim > 1 else 0.0
+            groups[matrix, bucket, weight_decay, is_sharded(p)].append(p)
         described = [
-            {"params": params, **dict(zip(keys, key, strict=True))} for key, params in groups.items()
+            {"params": params, "matrix": matrix, "bucket": bucket, "weight_decay": weight_decay}
+            for (matrix, bucket, weight_decay, _), params in groups.items()
         ]
         super().__init__(described, {"lr": settings.lr, "betas": settings.betas})
         self.dtype = dtype
+        self.skip = torch.zeros((), dtype=torch.bool, device=self.param_groups[0]["params"][0].device)
         for group in self.param_groups:
             for p in group["params"]:
                 self.state[p]["momentum"] = torch.zeros_like(p)
@@ -75,7 +80,8 @@ class Muon(torch.optim.Optimizer):
         buckets = defaultdict(list)
         with torch.no_grad():
             for group in self.param_groups:
-                if not (params := [p for p in group["params"] if p.grad is not None]):
+                params = [p for p in group["params"] if p.grad is not None]
+                if not params:
                     continue
                 if group["matrix"]:
                     buckets[group["bucket"]].append((params, group))
@@ -88,26 +94,40 @@ class Muon(torch.optim.Optimizer):
                     self._descend(*member, update)
         return loss
 
-    def _directions(self, params: list[Tensor], group: dict[str, Any]) -> Tensor:
-        """The Nesterov momenta, as a stack of whole matrices."""
-        grads: list[Any] = [p.grad for p in params]
-        momenta, beta = [self.state[p]["momentum"] for p in params], group["betas"][0]
+    def _directions(self, params: list[Any], group: dict[str, Any]) -> Tensor:
+        """Return the Nesterov momenta, as a stack of whole matrices."""
+        beta = group["betas"][0]
+        momenta = [self.state[p]["momentum"] for p in params]
+        # In a skipped step the momentum stands in for the gradient, and so stays as it is.
+        grads = [torch.where(self.skip, self.state[p]["momentum"], p.grad) for p in params]
         torch._foreach_lerp_(momenta, grads, 1 - beta)
-        torch._foreach_lerp_(grads, momenta, beta)  # in place: the gradients are spent
+        torch._foreach_lerp_(grads, momenta, beta)
         return torch.cat([ranks.whole(grad).reshape(-1, *group["matrix"]) for grad in grads])
 
     def _descend(self, params: list[Tensor], group: dict[str, Any], stack: Tensor) -> None:
         if group["weight_decay"]:
-            torch._foreach_mul_(params, 1 - group["lr"] * group["weight_decay"])
-        updates = stack.to(params[0].dtype).reshape(-1).split([p.numel() for p in params])
+            torch._foreach_mul_(params, torch.where(self.skip, 1.0, 1 - group["lr"] * group["weight_decay"]))
+        stack = stack.masked_fill(self.skip, 0).to(params[0].dtype)
+        updates = stack.reshape(-1).split([p.numel() for p in params])
         shards = [ranks.shard_like(p, part.view(p.shape)) for p, part in zip(params, updates, strict=True)]
         torch._foreach_add_(params, shards, alpha=-0.2 * group["lr"] * max(group["matrix"]) ** 0.5)
 
-    def _adamw(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        grads: list[Any] = [p.grad for p in params]
-        momenta, squares, steps = (
-            [self.state[p][key] for p in params] for key in ("momentum", "square", "step")
+    def _adamw(self, params: list[Any], group: dict[str, Any]) -> None:
+        beta1, beta2 = group["betas"]
+        adamw(
+            params,
+            grads=[p.grad for p in params],
+            exp_avgs=[self.state[p]["momentum"] for p in params],
+            exp_avg_sqs=[self.state[p]["square"] for p in params],
+            max_exp_avg_sqs=[],
+            state_steps=[self.state[p]["step"] for p in params],
+            found_inf=self.skip.float(),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=beta1,
+            beta2=beta2,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
         )
-        (beta1, beta2), rates = group["betas"], {key: group[key] for key in ("lr", "weight_decay")}
-        fixed: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False, "eps": 1e-8}
-        adamw(params, grads, momenta, squares, [], steps, beta1=beta1, beta2=beta2, **rates, **fixed)

@@ -1,20 +1,23 @@
-"""What every objective shares: randomness, optimiser, schedule, average, logging and the NaN guard."""
+"""What every objective shares: randomness, optimiser, schedule, average, logging and guards."""
 
-import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from scoresteer import ranks
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
+from scoresteer.lightning_modules import owned
 from scoresteer.lightning_modules.average import Average
 from scoresteer.lightning_modules.budget import Budget, learning_rate
 from scoresteer.lightning_modules.meter import Meter
 from scoresteer.lightning_modules.muon import Muon
+from scoresteer.lightning_modules.norms import clip, total_norm
+from scoresteer.lightning_modules.overflow import Diverged, Journal, RunningStatistics, Step
 from scoresteer.lightning_modules.parallel import arrange
 from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
 from scoresteer.settings import training as settings
@@ -39,7 +42,11 @@ class Objective(LightningModule):
     """Trains the trainable part of `model` on `losses`. A batch is x, (x,) or (x, condition).
 
     `optimizer`, `ema` and `execution` take the keys of the config's sections of those names.
+    A subclass's own parameters and submodules are trained and saved too, but are no part of the model or of
+    its EMA.
     """
+
+    watched = "loss"  # the figure of `losses` whose lasting rise means that training has diverged
 
     def __init__(
         self,
@@ -57,7 +64,9 @@ class Objective(LightningModule):
             settings.Execution.given(execution),
         )
         self.average = Average(model, **settings.Average.given(ema).model_dump())
-        self.meters = {"train": Meter(), "val": Meter()}
+        self.meters = {"train": Meter(finite_only=True), "val": Meter()}
+        self.journal = Journal()
+        self.on_review: Callable[[list[Step]], None] | None = None  # it runs on rank 0
         self.progress, self.samples_per_step, self.arranged = 0.0, 0, False
         self.latest: dict[str, float] = {}
         self.validating: list[nn.Module] = []  # in a list, so that it does not become a submodule
@@ -65,6 +74,14 @@ class Objective(LightningModule):
     def losses(self, model: Any, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         """The per-sample loss of `model`, which is `self.model` in training and its average in validation."""
         raise NotImplementedError
+
+    def tolerated_rise(self) -> float:
+        """Return the rise of the `watched` figure that is never a divergence. Data is of unit scale."""
+        return 0.5
+
+    def owned_state(self) -> dict[str, Tensor]:
+        """Return the trainable parameters and the buffers that are the objective's, and not the model's."""
+        return owned.owned_state(self, self.model)
 
     def averaged(self, length: float | None = None) -> Any:
         """A frozen copy of the model with the averaged weights: the one to sample from."""
@@ -79,9 +96,12 @@ class Objective(LightningModule):
         part = batch_idx % accumulate * world + self.global_rank
         self.samples_per_step = len(x) * world * accumulate
         position = torch.arange(part * len(x), (part + 1) * len(x), device=x.device)
-        _seed_dropout_layers(hash((self.seed, self.global_step, part)) % 2**63, x.device)
         randomness = Randomness.of(self.seed, position).fork("train", self.global_step)
-        values, fraction = self.losses(self.model, x, condition, randomness)
+        if batch_idx % accumulate == 0:
+            self.statistics.remember()
+        with _seeded(hash((self.seed, self.global_step, part)) % 2**63, x.device):
+            values, fraction = self.losses(self.model, x, condition, randomness)
+        self.journal.add_values(self.global_step + 1, part, values[self.watched])
         self.meters["train"].add(values, fraction)
         return values["loss"].mean()
 
@@ -92,8 +112,12 @@ class Objective(LightningModule):
 
     def configure_optimizers(self) -> Muon:
         self.average.start()
+        self.statistics = RunningStatistics(self)
+        # DDP keeps all of this module in step over the ranks. FSDP knows of the model alone.
+        self.unmanaged = [] if self.device_mesh is None else list(self.owned_state().values())
+        owned.broadcast(self.unmanaged)
         dtype = reduced_dtype(str(self.trainer.precision), self.trainer.strategy.root_device)
-        return Muon(self.model, self.optimizer_settings, dtype)
+        return Muon(self, self.optimizer_settings, dtype)
 
     def on_train_start(self) -> None:
         self.budget = Budget(self.trainer)
@@ -102,10 +126,18 @@ class Objective(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
+        """Clip the gradients, and have the optimiser skip an update whose gradients are not finite."""
+        owned.average_gradients(self.unmanaged)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         limit = self.optimizer_settings.clip if gradient_clip_val is None else gradient_clip_val
-        norm = nn.utils.clip_grad_norm_(parameters, limit or math.inf, foreach=True)
-        self.meters["train"].add({"gradient_norm": ranks.whole(norm)[None]})
+        norm = clip([p.grad for p in parameters if p.grad is not None], limit)
+        self.meters["train"].add({"gradient_norm": norm[None]})
+        optimizer.skip = skip = ~norm.isfinite()
+        step = self.global_step + 1
+        if getattr(self.trainer.precision_plugin, "scaler", None):  # it finds its scale by overflowing
+            skip = skip & self.journal.overflowed(step)
+        self.statistics.restore_if(skip)
+        self.journal.add_skip(step, skip)
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -118,18 +150,39 @@ class Objective(LightningModule):
         self.average.update(step)
         self.progress = self.budget.spent(step)
         if step % logging_period(self.trainer) == 0 or self.progress >= 1:
-            self.latest = self.meters["train"].read("train")  # the only wait for the device
-            _require(math.isfinite(self.latest["train/loss"]), step)
+            self.review()  # from here on the host waits for the device
+            self.latest = self.meters["train"].read("train")
             record(self.trainer, self.latest | {"train/lr": rate}, step)
 
     def descend(self, optimizer: Any, closure: Any) -> None:
         """Update the weights from one step's batches."""
         optimizer.step(closure=closure)
 
+    def review(self) -> None:
+        """Read the steps since the last review, and stop if most were skipped. Every rank must call it."""
+        if not self.journal.unread:
+            return
+        last = max(self.journal.unread)
+        steps = self.journal.read()
+        skipped = sum(step.skipped for step in steps)
+        if skipped:
+            record(self.trainer, {"train/skipped_steps": skipped}, last)
+        if steps and self.on_review:
+            self.on_review(steps)
+        if self.journal.hopeless(finished=self.progress >= 1):
+            raise Diverged(
+                f"The loss or its gradient was NaN or infinite in most steps up to step {last:,}. Lower "
+                "optimizer.lr and run again. (A network of your own must handle null conditions, which are "
+                "-1 or NaN; scoresteer.networks.Embedding does.)"
+            )
+
     def require_finite(self) -> None:
         """Raise on every rank if a weight is not finite, so that such a state is never saved."""
-        weights = [p.detach() for p in self.model.parameters() if p.requires_grad]
-        _require(bool(ranks.whole(nn.utils.get_total_norm(weights)).isfinite()), self.global_step)
+        if not total_norm(p.detach() for p in self.parameters() if p.requires_grad).isfinite():
+            raise Diverged(
+                f"A weight became NaN or infinite by step {self.global_step:,}. Lower optimizer.lr and run "
+                "again."
+            )
 
     def on_validation_start(self) -> None:
         self.validating, self.validated = [self.averaged()], 0
@@ -169,18 +222,15 @@ def unpack(batch: Any) -> tuple[Tensor, Condition, Tensor | None]:
     return parts[0], parts[1], parts[2]
 
 
-def _seed_dropout_layers(seed: int, device: torch.device) -> None:
-    """They draw from torch's own generator. Seeding it by step lets a resumed run repeat their draws."""
-    (torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed)(seed)
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's own generators for a while, and then put them back as they were.
 
-
-def _require(finite: bool, step: int) -> None:
-    def stop() -> None:
-        raise UserError(
-            f"The loss or a weight became NaN or infinite by step {step}, so training stopped. The "
-            "checkpoints so far are sound: lower optimizer.lr and run again. (A network of your own must "
-            "handle null conditions, which are -1 or NaN; scoresteer.networks.Embedding does.)"
-        )
-
-    if not finite:
-        ranks.first(stop)
+    Dropout layers draw from them, so a seed for each step lets a resumed run repeat their draws.
+    """
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else []):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.manual_seed(seed)
+        yield

@@ -69,7 +69,9 @@ class CleanPredictor(Objective):
         self.decode = decode
 
     def losses(self, model: Predictor, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
-        output = model(self.decode(x) if self.decode else x)
+        with torch.no_grad():  # a decoder that is a module must not be trained along
+            x = self.decode(x) if self.decode else x
+        output = model(x)
         if model.classes:
             return classification(output, _target(condition, "label")), None
         target = _target(condition, "vector").view_as(output)

@@ -8,7 +8,7 @@ import torch
 
 import scoresteer as ss
 from scoresteer import signals
-from scoresteer.callbacks.checkpoints import to_keep
+from scoresteer.callbacks.retention import to_keep
 from scoresteer.evaluation.grid import Grid
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
@@ -84,7 +84,7 @@ def test_a_stopped_grid_keeps_its_cells_and_is_finished(tiny_shards, tiny_run, t
 def test_nan_stops_the_run_and_spares_the_last_good_checkpoint(tiny_shards, tiny_run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ss.UserError, match="NaN"):
         before(
-            patch, ss.ConditionalDSM, "losses", lambda m, _, x, *__: m.global_step == 5 and x.fill_(torch.nan)
+            patch, ss.ConditionalDSM, "losses", lambda m, _, x, *__: m.global_step >= 5 and x.fill_(torch.nan)
         )
         train(tiny_shards, tmp_path, "trainer.log_every_n_steps=100")
     assert list(Run(tmp_path).checkpoints()) == [4] and Run(tmp_path).read_status()["state"] == "failed"

@@ -1,0 +1,38 @@
+"""The parameters and submodules that an objective has beside its model."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from scoresteer.networks.weights import trained_state
+
+
+def owned_state(objective: nn.Module, model: nn.Module) -> dict[str, Tensor]:
+    """Return the objective's trainable parameters and buffers by name, less those of the model."""
+    state: dict[str, Tensor] = dict(objective.named_buffers(recurse=False))
+    state |= {name: p for name, p in objective.named_parameters(recurse=False) if p.requires_grad}
+    for prefix, child in objective.named_children():
+        if child is not model:
+            state |= {f"{prefix}.{name}": tensor for name, tensor in trained_state(child).items()}
+    shared = {*model.parameters(), *model.buffers()}
+    return {name: tensor for name, tensor in state.items() if tensor not in shared}
+
+
+@torch.no_grad()
+def broadcast(tensors: Sequence[Tensor]) -> None:
+    """Give every rank the values of rank 0, as DDP does at its start and FSDP does not."""
+    for tensor in tensors:
+        dist.broadcast(tensor, src=0)
+
+
+def average_gradients(parameters: Sequence[Tensor]) -> None:
+    """Average over the ranks, in one exchange, the gradients of parameters that FSDP does not manage."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if not gradients:
+        return
+    flat = torch.cat([gradient.flatten() for gradient in gradients]) / dist.get_world_size()
+    dist.all_reduce(flat)
+    for gradient, part in zip(gradients, flat.split([g.numel() for g in gradients]), strict=True):
+        gradient.copy_(part.view_as(gradient))

@@ -1,0 +1,121 @@
+"""What an objective has beside its model, and what it leaves of torch's global generator."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+import scoresteer as ss
+from scoresteer import ranks
+from scoresteer.launch.tasks import dsm
+from scoresteer.networks import checkpoints
+from scoresteer.records.run import Run
+from tests.support import assert_identical, cli, curve, spawn, train, train_arguments
+from tests.training.test_objective import MLP, batches, own_trainer
+
+JOB = ["evaluation.every=0", "trainer.max_steps=6", "checkpoint.every=3", "optimizer.clip=0.1"]
+
+
+class Weighted(ss.ConditionalDSM):
+    """Learns the loss's log variance, by a scalar and by a network of the noise level."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        torch.manual_seed(ranks.rank())  # the ranks must come to agree
+        self.log_variance = nn.Parameter(torch.zeros(()))
+        self.by_noise = nn.Sequential(nn.Linear(1, 32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+        self.frozen = nn.Linear(1, 1).requires_grad_(False)
+
+    def losses(self, model, x, condition, randomness):
+        values, fraction = super().losses(model, x, condition, randomness)
+        log_variance = self.log_variance + self.by_noise(fraction[:, None])[:, 0]
+        return {"loss": values["loss"] / log_variance.exp() + log_variance}, fraction
+
+
+def objective(config, model, **options):
+    return Weighted(model, config.loss, **options)
+
+
+def saved(run):
+    checkpoint = checkpoints.newest_sound(run)[1]
+    return {part: checkpoint[part] for part in ("weights", "objective", "optimizer")}
+
+
+@pytest.fixture(scope="module")
+def weighted(tiny_shards, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dsm, "objective", objective)
+        yield train(tiny_shards, tmp_path_factory.mktemp("weighted") / "run", *JOB)
+
+
+def test_they_are_trained_and_clipped_under_a_trainer_of_ones_own(mixture):
+    module = Weighted(ss.NetworkDenoiser(MLP(label=3), (2,)), optimizer={"clip": 1e-3})
+    before = {name: p.clone() for name, p in module.named_parameters() if not name.startswith("model.")}
+    own_trainer(max_steps=1).fit(module, batches(*mixture().draw(8), size=8))
+    unchanged = {name for name, p in before.items() if torch.equal(p, module.get_parameter(name))}
+    assert unchanged == {"frozen.weight", "frozen.bias"}
+    gradients = [p.grad for p in module.parameters() if p.requires_grad]
+    assert nn.utils.get_total_norm(gradients) == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_they_resume_exactly_and_stay_out_of_the_model(weighted, tiny_shards, tiny_run, tmp_path):
+    assert saved(weighted)["objective"]["log_variance"] != 0
+    assert not any(name.startswith("frozen") for name in saved(weighted)["objective"])
+    resumed = Run(shutil.copytree(weighted.path, tmp_path / "run"))
+    resumed.checkpoint(6).unlink()
+    train(tiny_shards, resumed.path, *JOB)
+    assert_identical(resumed, weighted)
+    torch.testing.assert_close(saved(resumed), saved(weighted), rtol=0, atol=0)
+    cli("export", weighted.path, "--out", tmp_path / "export")
+    assert ss.load(tmp_path / "export").state_dict().keys() == saved(tiny_run)["weights"].keys()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_train_them_as_one_does(weighted, tiny_shards, tmp_path, strategy):
+    (tmp_path / "job.py").write_text(
+        "from scoresteer.launch import cli\n"
+        "from scoresteer.launch.tasks import dsm\n"
+        "from tests.training.test_owned_parameters import objective\n"
+        "dsm.objective = objective\n"
+        "cli.main()\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "job.py"]
+    two = Run(tmp_path / "two")
+    arguments = train_arguments(tiny_shards, two.path, *JOB, f"trainer.strategy={strategy}")
+    spawn(*arguments, launcher=launcher, env=importing_the_tests())
+    assert saved(two)["objective"]["log_variance"] != 0
+    torch.testing.assert_close(saved(two), saved(weighted), rtol=1e-3, atol=1e-4)
+    assert curve(two, "train/gradient_norm") == pytest.approx(
+        curve(weighted, "train/gradient_norm"), rel=1e-4
+    )
+
+
+def importing_the_tests():
+    """Return an environment in which a script elsewhere can import this file."""
+    return os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+
+
+def test_training_leaves_the_global_generator_to_the_user(mixture):
+    class Drawing(pl.Callback):
+        def __init__(self):
+            self.drawn = []
+
+        def on_train_start(self, trainer, module):
+            torch.manual_seed(7)
+
+        def on_train_batch_end(self, *arguments):
+            self.drawn.append(torch.rand(()))
+
+    network = MLP(label=3)
+    network.body.insert(0, nn.Dropout(0.5))
+    drawing = Drawing()
+    module = ss.ConditionalDSM(ss.NetworkDenoiser(network, (2,)))
+    own_trainer(max_steps=3, callbacks=[drawing]).fit(module, batches(*mixture().draw(24), size=8))
+    torch.manual_seed(7)
+    assert drawing.drawn == [torch.rand(()) for _ in range(3)]
