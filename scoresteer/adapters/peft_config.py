@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ NAMES = {"use_dora": "DoRA", "corda": "CorDA", "loftq": "LoftQ", "lora_ga": "LoR
 class PeftConfig:
     """The settings of the LoRA in `path`. They are empty for a file that states none."""
 
-    def __init__(self, settings: Mapping[str, object], path: Path) -> None:
+    def __init__(self, settings: Mapping[str, Any], path: Path) -> None:
         self.path = path
         self.alpha = settings.get("lora_alpha")
         self.alpha_pattern = settings.get("alpha_pattern") or {}
@@ -49,7 +50,7 @@ class PeftConfig:
     def ratio(self, layer: str, rank: int, alpha: Tensor | None) -> float:
         """Return alpha / rank. alpha is the layer's own tensor, or else the config's, or else the rank."""
         try:
-            patterns = self.alpha_pattern.items()  # type: ignore[attr-defined]
+            patterns = self.alpha_pattern.items()
             stated = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
             found = float(next(value for value in (alpha, *stated, self.alpha, rank) if value is not None))
         except (AttributeError, TypeError, ValueError, re.error) as error:

@@ -59,6 +59,8 @@ class RewardWatch(EachStep):
     2k + 1 share their condition. `on_check` runs on rank 0.
     """
 
+    base: Check  # on rank 0, once training has begun
+
     def __init__(self, out: str | Path, on_check: Callable[[], None] | None = None, **settings: Any) -> None:
         self.out, self.on_check, self.settings = Path(out), on_check, Evaluation(**settings)
         self.features: Features | None = None
