@@ -1,9 +1,28 @@
 """Mistakes that a user can mend."""
 
 import difflib
+import errno
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import Literal
+
+NO_ROOM = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk quota is full",
+    errno.EFBIG: "the disk is full, or limits the size of a file",
+}
+# Torch reports most failed allocations as a RuntimeError, and the loader of libraries as an ImportError.
+NO_GPU_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+NO_HOST_MEMORY = (
+    "can't allocate memory",
+    "Cannot allocate memory",
+    "not enough memory",
+    "allocation failed",
+    "std::bad_alloc",
+    "failed to map segment",
+    "is killed by signal: Killed",  # a loader process, which is how the kernel enforces a job's limit
+)
 
 
 class UserError(ValueError):
@@ -12,6 +31,40 @@ class UserError(ValueError):
 
 class Damaged(UserError):
     """A file is cut short or altered."""
+
+
+class DiskFull(UserError, OSError):
+    """A write found no room."""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error and those that it was raised over: libraries put their own on top of the system's."""
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def disk_full(error: BaseException, path: str | None = None) -> DiskFull | None:
+    """Return the error to show if lack of room caused `error`. `path` is what was being written."""
+    for cause in _chain(error):
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            return DiskFull(
+                f"Could not write {path or cause.filename or 'a file'}: {NO_ROOM[cause.errno]} "
+                f"({cause.strerror}). What was saved before is intact: free some space, then run the same "
+                "command again."
+            )
+    return None
+
+
+def exhausted_memory(error: BaseException) -> Literal["GPU", "host"] | None:
+    """Return which memory ran out, if that caused `error`."""
+    for cause in _chain(error):
+        text = str(cause) if isinstance(cause, RuntimeError | OSError | ImportError) else ""
+        if type(cause).__name__ == "OutOfMemoryError" or any(sign in text for sign in NO_GPU_MEMORY):
+            return "GPU"
+        if isinstance(cause, MemoryError) or any(sign in text for sign in NO_HOST_MEMORY):
+            return "host"
+    return None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,38 +1,98 @@
 """Files that are either whole or absent, and the folder for what can be computed again."""
 
+import itertools
 import json
 import os
 import uuid
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import platformdirs
 
+from scoresteer.errors import disk_full
+
+
+class HeldFolder:
+    """An open folder, which can still be found after it has been renamed."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._named = path
+        # Linux names each open file. By process id, so that our helper processes can use the name too.
+        link = Path("/proc/self").resolve() / "fd" / str(self._descriptor)
+        self.link = link if link.exists() else path
+
+    def path(self) -> Path:
+        """Return the folder's present name, or `link` if this machine knows none."""
+        if self._is_at(self._named):
+            return self._named
+        renamed = Path(os.path.realpath(self.link))
+        return renamed if self._is_at(renamed) else self.link
+
+    def is_deleted(self) -> bool:
+        try:
+            return os.fstat(self._descriptor).st_nlink == 0
+        except OSError:  # NFS's stale handle
+            return True
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return os.path.samestat(path.stat(), os.fstat(self._descriptor))
+        except OSError:
+            return False
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Raise `DiskFull` in place of any error that comes of having no room for `path`."""
+    try:
+        yield
+    except Exception as error:
+        if full := disk_full(error, os.path.realpath(path)):
+            raise full from error
+        raise
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, then rename: after any failure, `path` is what it was before."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    name = f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = HeldFolder(path.parent)  # a long write must outlast a renaming
+        try:
+            with (folder.path() / name).open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            place = folder.path()
+            (place / name).replace(place / path.name)
+        finally:
+            with suppress(OSError):  # gone once renamed; and no error here may hide the first one
+                (folder.path() / name).unlink()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as file:
+        file.write(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as file:
-        file.write(text.encode())
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def unused(path: Path) -> Path:
+    """Return `path`, or if that is taken the first free one of `path-2`, `path-3` and so on."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
 def cache_dir(kind: str) -> Path:

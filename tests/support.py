@@ -1,16 +1,20 @@
 """A tiny job, and ways to run the command line on it."""
 
 import contextlib
+import functools
 import io
 import json
+import logging
 import signal
 import subprocess
 import sys
 import time
 
+import pytest
 import torch
 import typer
 
+from scoresteer.launch import cli as command_line
 from scoresteer.launch.cli import app
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
@@ -104,3 +108,41 @@ def tiny_vae():
     torch.manual_seed(0)
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     return AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=4)
+
+
+def files_of(folder):
+    """Return the bytes of every file in the folder that is not hidden, by its relative path."""
+    paths = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+@contextlib.contextmanager
+def during_step(step, action):
+    """Call `action` in the middle of the given step, counted from 1, of jobs in this process."""
+    from scoresteer import ConditionalDSM, signals
+
+    original = ConditionalDSM.training_step
+
+    def training_step(module, *arguments):
+        if module.global_step == step - 1:
+            action()
+        return original(module, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signals, "received", 0)
+        patch.setattr(ConditionalDSM, "training_step", training_step)
+        yield
+
+
+def error_line(*arguments):
+    """Run a command in this process as `main` does, and return the message with which it exits."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(command_line, "app", lambda prog_name: cli(*arguments))
+        patch.setattr(logging, "getLogger", functools.partial(_spare_logger, logging.getLogger))
+        command_line.main()
+    return stop.value.code
+
+
+def _spare_logger(get_logger, name=None):
+    """`main` would set up the package's logger for good, and so hide its records from later tests."""
+    return logging.Logger(name) if name == "scoresteer" else get_logger(name)

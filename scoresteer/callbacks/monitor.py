@@ -1,9 +1,11 @@
 """How the run is going: a progress bar, throughput figures, the status file and the metrics file."""
 
 import json
+import logging
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,29 +17,54 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from scoresteer import ranks
 from scoresteer.callbacks.step import EachStep
 from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
+from scoresteer.errors import DiskFull
+from scoresteer.files import writing
 from scoresteer.lightning_modules.dsm import ConditionalDSM
 from scoresteer.lightning_modules.objective import logging_period, record
 from scoresteer.records.run import Run
 from scoresteer.terminal import console
 
-STATUS_SECONDS, LINE_SECONDS = 5.0, 30.0
+log = logging.getLogger(__name__)
+
+STATUS_SECONDS = 5.0
+LINE_SECONDS = 30.0
 
 
 class MetricsFile(Logger):
-    """One JSON object per line, in the run's metrics.jsonl."""
+    """One JSON object per line, in the run's metrics.jsonl.
+
+    On a full disk the lines wait in memory. Stopping there would lose the steps since the last checkpoint,
+    and there may be room again by the next one.
+    """
 
     name, version = "", ""
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.waiting = b""
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        with self.run.metrics.open("a") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        was_full = bool(self.waiting)
+        self.waiting += json.dumps({"step": step, **metrics}).encode() + b"\n"
+        try:
+            self.flush()
+        except DiskFull:
+            if not was_full:
+                log.warning(
+                    "The disk of %s is full. Free some space before the next checkpoint.", self.run.path
+                )
+
+    def flush(self) -> None:
+        """Write the lines that wait, or raise `DiskFull`."""
+        path = self.run.lasting_path / self.run.metrics.name
+        while self.waiting:
+            with writing(path), path.open("ab", buffering=0) as file:
+                written = file.write(self.waiting)
+                self.waiting = self.waiting[written:]
 
 
 class Monitor(EachStep):
@@ -102,7 +129,8 @@ class Monitor(EachStep):
             print(f"{min(module.progress, 1):4.0%}", " · ".join(parts), file=sys.stderr, flush=True)
             self.printed = now
         if now - self.written > STATUS_SECONDS or module.progress >= 1:
-            self.run.update_status(step=self.step, images_per_second=speed, seconds_left=left)
+            with suppress(DiskFull):  # no reason to lose steps; `MetricsFile` reports it
+                self.run.update_status(step=self.step, images_per_second=speed, seconds_left=left)
             self.written = now
 
     def on_train_end(self, *args: Any) -> None:

@@ -4,9 +4,10 @@ import logging
 import signal
 import sys
 import time
+import traceback
 
 from scoresteer import signals
-from scoresteer.errors import UserError
+from scoresteer.launch.failures import explain
 from scoresteer.launch.startup import heavy_imports
 
 with heavy_imports():
@@ -26,6 +27,7 @@ with heavy_imports():
         train,
         trust,
     )
+    from scoresteer.terminal import printable
 
 app = typer.Typer(
     help="Train conditional score models, steer them, and learn which guidance is best.",
@@ -53,9 +55,18 @@ for command in (
 GRACE = 20  # seconds in which rank 0 reports an error that all ranks share, and so ends the job
 
 
+class _PlainText(logging.Formatter):
+    """Messages quote names from the user's data, whose escape codes a terminal would obey."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main() -> None:
     log = logging.getLogger("scoresteer")
-    log.addHandler(logging.StreamHandler())
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainText())
+    log.addHandler(handler)
     log.setLevel(logging.WARNING if cluster.rank() else logging.INFO)
     log.propagate = False
     try:
@@ -63,10 +74,14 @@ def main() -> None:
     except signals.Stopped as stop:
         # Launchers kill every rank once one fails, so only rank 0, which has work left, says that it stopped.
         sys.exit(0 if cluster.rank() else 128 + stop.signal)
-    except (UserError, OSError) as error:
+    except Exception as error:
+        message = explain(error)
+        if message is None:
+            sys.exit(printable(traceback.format_exc().rstrip()))
         if cluster.rank():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if signals.received == signal.SIGTERM:
                 sys.exit(1)
             time.sleep(GRACE)
-        sys.exit(f"Error{f' on rank {cluster.rank()}' if cluster.rank() else ''}: {error}")
+        where = f" on rank {cluster.rank()}" if cluster.rank() else ""
+        sys.exit(f"Error{where}: {printable(message)}")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from scoresteer.errors import UserError
 from scoresteer.host import cores
+from scoresteer.launch.failures import LOST_RANK
 from scoresteer.launch.slurm import run_command
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
@@ -162,5 +163,6 @@ def _follow_children(children: list[subprocess.Popen[bytes]]) -> NoReturn:
     while not (dead := [(r, child.returncode) for r, child in enumerate(children, 1) if child.poll()]):
         time.sleep(0.5)
     time.sleep(10)  # normally this rank has noticed, and left in good order, by now
-    print("Error: rank {} ended with status {}.".format(*dead[0]), file=sys.stderr, flush=True)
+    number, status = dead[0]
+    print(f"Error: rank {number} ended with status {status}. {LOST_RANK}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -2,17 +2,19 @@
 
 import logging
 import platform
-import secrets
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.files import write_json, write_text
+from scoresteer.files import unused, write_text
 from scoresteer.launch.config import Config, flatten
+from scoresteer.launch.foreign import check_folder_is_free
+from scoresteer.records import watch
 from scoresteer.records.run import FORMAT_VERSION, Run
 from scoresteer.settings import data
+from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
 
 log = logging.getLogger(__name__)
@@ -33,17 +35,24 @@ PACKAGES = ("scoresteer", "torch", "pytorch-lightning", "torch-fidelity", "wandb
 
 
 def check_unchanged(run: Run, config: Config, fingerprint: str | None = None) -> None:
-    """Refuse a config or data that would corrupt the run's checkpoints."""
-    if not run.identity.exists():
-        if run.config.exists() or run.metrics.exists() or run.checkpoints():
-            raise UserError(
-                f"{run.path} holds files that a run would overwrite, but is no run. Choose another --out."
-            )
-        return
+    """Refuse to submit a job that could not train here, or that would overwrite the user's own script."""
+    run.refuse_foreign(run.frozen, run.slurm / "job.sh")
+    check_trainable(run, config, fingerprint)
+
+
+def check_trainable(run: Run, config: Config, fingerprint: str | None = None) -> None:
+    """Refuse a folder where training would destroy files, and a config or data that would corrupt it."""
+    run.check_checkpoints_are_here()
+    if not run.exists():
+        check_folder_is_free(run, config)
+    elif run.checkpoints():
+        _check_same_job(run, config, fingerprint)
+
+
+def _check_same_job(run: Run, config: Config, fingerprint: str | None) -> None:
     identity = run.describe()
-    if not run.checkpoints():
-        return
-    before, now = flatten(Config(**identity["config"]).plain()), flatten(config.plain())
+    before = flatten(Config(**identity["config"]).plain())
+    now = flatten(config.plain())
     if before["base_digest"]:  # the digest vouches for the base, wherever it now lies
         now |= {key: before[key] for key in ("base", *(() if config.base_digest else FROM_BASE))}
     changed = [
@@ -51,7 +60,8 @@ def check_unchanged(run: Run, config: Config, fingerprint: str | None = None) ->
         for key in sorted(before.keys() | now.keys())
         if before.get(key) != now.get(key) and not f"{key}.".startswith(CHANGEABLE)
     ]
-    if fingerprint not in (None, identity["data"]):
+    # A run.json that was made again from an old checkpoint may not know the data.
+    if fingerprint and identity["data"] not in (None, fingerprint):
         changed.append("data.path (other images or labels)")
     if changed:
         raise UserError(
@@ -60,14 +70,12 @@ def check_unchanged(run: Run, config: Config, fingerprint: str | None = None) ->
         )
 
 
-def take_over(
-    run: Run, config: Config, signature: Signature, fingerprint: str
-) -> tuple[Path | None, dict[str, Any]]:
-    """With the lock held: the checkpoint to go on from, if any, and a folder that is tidy up to its step."""
+def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) -> dict[str, Any]:
+    """Tidy the locked folder up to the checkpoint to resume from, and return that: empty for a new run."""
     from scoresteer.networks.checkpoints import newest_sound
 
-    check_unchanged(run, config, fingerprint)
-    path, checkpoint = newest_sound(run) if run.checkpoints() else (None, {})
+    check_trainable(run, config, fingerprint)
+    checkpoint = newest_sound(run)[1] if run.checkpoints() else {}
     step = checkpoint.get("step", 0)
     if step > (config.trainer.max_steps or step):
         raise UserError(f"{run.path} is at step {step}, past trainer.max_steps={config.trainer.max_steps}.")
@@ -75,28 +83,41 @@ def take_over(
         raise UserError(
             f"{run.path} was trained on data of another shape, classes or encoders. Choose a new --out."
         )
-    for later, damaged in run.checkpoints().items():
-        if later > step:
-            damaged.replace(damaged.with_suffix(".damaged"))
-    for partial in run.path.glob("checkpoints/.*.partial"):
+    for partial in run.path.glob("checkpoints/.*.partial"):  # first, as the disk may be full of them
         partial.unlink()
-    for result in run.results():
-        if result.step > step:  # of weights that no longer exist
-            (run.evaluations / f"{result.name}.json").replace(run.evaluations / f"{result.name}.stale")
-    identity = {
-        "format_version": FORMAT_VERSION,
-        "id": run.describe()["id"] if run.identity.exists() else secrets.token_hex(4),
-        "versions": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in PACKAGES},
-        "data": fingerprint,
-        "signature": signature.model_dump(mode="json"),
-        "config": config.plain(),
-    }
-    write_json(run.identity, identity)
+    versions = {name: metadata.version(name) for name in PACKAGES}
+    run.update_identity(
+        format_version=FORMAT_VERSION,
+        versions={"python": platform.python_version()} | versions,
+        data=fingerprint,
+        signature=signature.model_dump(mode="json"),
+        config=without_secrets(config.plain()),
+        has_saved=step > 0,
+    )
     write_text(run.config, config.yaml())
     if not step:  # a resume must not overwrite the code that the run began with
         trusted.keep(config.plain()["model"], run.path)
-    run.rewind(step)
+    _set_aside_after(run, step)
     if step:
         log.info("Resuming from step %d.", step)
-    return path, checkpoint
+    return checkpoint
+
+
+def _set_aside_after(run: Run, step: int) -> None:
+    """Rename all that later steps left, since training is about to write under the same names."""
+    for later, damaged in run.checkpoints().items():
+        if later > step:
+            _set_aside(damaged, f"{damaged.stem}.damaged")
+    for result in run.results():
+        if result.step > step and result.model is None:  # of weights that no longer exist
+            _set_aside(run.evaluations / f"{result.name}.json", f"{result.name}.stale")
+            _set_aside(run.evaluations / result.name, f"{result.name}.stale-files")
+    for check in list(run.path.glob(f"{watch.FOLDER}/step-{'[0-9]' * 8}.*")):
+        if check.suffix in (".json", ".png") and int(check.stem.removeprefix("step-")) > step:
+            _set_aside(check, f"{check.name}.stale")
+    run.rewind(step)
+
+
+def _set_aside(path: Path, name: str) -> None:
+    if path.exists():
+        path.rename(unused(path.with_name(name)))

@@ -9,11 +9,13 @@ from typing import Any
 
 from scoresteer import ranks, signals
 from scoresteer.callbacks.checkpoints import Checkpoints
+from scoresteer.callbacks.first_save import FirstSave
 from scoresteer.callbacks.grid import GuidanceGrid
 from scoresteer.callbacks.mirror import mirrored
 from scoresteer.callbacks.monitor import MetricsFile, Monitor
 from scoresteer.callbacks.preemption import Deadline, Preemption, vote
 from scoresteer.datamodules.prompts import Prompts
+from scoresteer.errors import DiskFull, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.progress import console
 from scoresteer.evaluation.report import write_report
@@ -21,12 +23,14 @@ from scoresteer.evaluation.tables import terminal_table
 from scoresteer.launch import slurm
 from scoresteer.launch.cluster import Layout
 from scoresteer.launch.config import Config
+from scoresteer.launch.failures import explain
 from scoresteer.launch.resume import take_over
 from scoresteer.launch.tasks import build_model, data_of, prepared, task_of
 from scoresteer.launch.trainer import check_keys, make_trainer
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
 
 log = logging.getLogger(__name__)
@@ -37,7 +41,9 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
     check_keys(config.trainer)
     config.check_batch(ranks.count())
     config = prepared(config, run)
-    data, task, chief = data_of(config), task_of(config), ranks.rank() == 0
+    data = data_of(config)
+    task = task_of(config)
+    chief = ranks.rank() == 0
     signature = Signature.of(data.info)
     model = ranks.leading(lambda: build_model(config, signature))
     options = {key: getattr(config, key) for key in ("seed", "optimizer", "ema", "execution")}
@@ -60,50 +66,88 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
 
     with ExitStack() as stack:
         resume = _claim(stack, run, config, signature, data.info.fingerprint)
-        step, seconds = resume.get("step", 0), config.trainer.max_time
+        for writer in (grid, *watches):
+            writer.out = run.lasting_path / writer.out.name
+        step = resume.get("step", 0)
+        seconds = config.trainer.max_time
         timer = Deadline(timedelta(seconds=seconds) if seconds else None)
-        header = {"config": config.plain(), "signature": signature.model_dump(mode="json")}
+        header = _header(run, config, signature)
         saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
         monitor = Monitor(run, config.trainer.enable_progress_bar)
-        callbacks = [timer, saver, Preemption(), *watches, grid, monitor]
+        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *watches, grid, monitor]
+        metrics = MetricsFile(run)
         mirror = stack.enter_context(mirrored(run, config.wandb, "train")) if chief else []
-        trainer = make_trainer(config.trainer, layout, step, callbacks, [MetricsFile(run), *mirror])
-        report = run.update_status if chief else lambda **values: None
-        report(state="running", step=step, job=slurm.current_job(), seconds_left=None, error=None)
+        trainer = make_trainer(config.trainer, layout, step, callbacks, [metrics, *mirror])
+        _report(run, state="running", step=step, job=slurm.current_job(), seconds_left=None, error=None)
         try:
             trainer.fit(module, datamodule=data)
+            metrics.flush()
+            if chief and grid.result is None:
+                write_report(run)
         except signals.Stopped as stop:
-            report(state="stopped", step=trainer.global_step)
+            _report(run, state="stopped", step=trainer.global_step)
             if chief:
                 log.info("Stopped by %s, and saved at step %d.", stop.signal.name, trainer.global_step)
+                with suppress(DiskFull):
+                    metrics.flush()
                 stack.close()  # W&B first: requeueing makes SLURM end its helper process
-                if (
-                    stop.signal == signal.SIGUSR1 and signals.received != signal.SIGTERM
-                ):  # not cancelled since
-                    slurm.requeue()
+                _requeue(run, stop)
             raise
         except Exception as error:
-            with suppress(OSError):  # a full disk must not hide the error that it caused
-                report(state="failed", error=str(error))
+            if run.was_deleted():
+                raise UserError(
+                    "The run's folder was deleted, or moved to another file system, during training. "
+                    "If it was moved, resume it there with --out."
+                ) from error
+            with suppress(OSError):  # it must not hide the first error
+                _report(run, state="failed", error=explain(error) or str(error))
             raise
-        if chief and grid.result is None:
-            write_report(run)
-        report(state="finished", step=trainer.global_step, seconds_left=0)
+        _report(run, state="finished", step=trainer.global_step, seconds_left=0)
     return grid.result
 
 
 def _claim(
     stack: ExitStack, run: Run, config: Config, signature: Signature, fingerprint: str
 ) -> dict[str, Any]:
-    """Lock the run on rank 0, and give every rank the checkpoint to go on from: empty for a new run."""
+    """Lock the run on rank 0, and give every rank the checkpoint to resume from: empty for a new run."""
     checkpoint: dict[str, Any] = {}
 
-    def claim() -> Any:
+    def claim() -> int | None:
         run.path.mkdir(parents=True, exist_ok=True)
+        run.hold()
         stack.enter_context(run.locked("train"))
-        path, found = take_over(run, config, signature, fingerprint)
-        checkpoint.update(found)
-        return path
+        checkpoint.update(take_over(run, config, signature, fingerprint))
+        return checkpoint.get("step")
 
-    path = ranks.first(claim)
-    return checkpoints.read(path) if path and not checkpoint else checkpoint
+    step = ranks.first(claim)
+    run.hold()
+    return checkpoints.read(run.checkpoint(step)) if step and not checkpoint else checkpoint
+
+
+def _header(run: Run, config: Config, signature: Signature) -> dict[str, Any]:
+    """Return what each checkpoint says of its run: enough to build the model, and to make run.json again."""
+    identity = ranks.first(run.describe)
+    return {
+        "config": without_secrets(config.plain()),
+        "signature": signature.model_dump(mode="json"),
+        "run": {key: identity[key] for key in ("id", "data", "home")},
+    }
+
+
+def _report(run: Run, **status: str | int | None) -> None:
+    """Update status.json on rank 0, if there is room: it is not worth a job, or its requeueing."""
+    if ranks.rank() == 0:
+        with suppress(DiskFull):
+            run.update_status(**status)
+
+
+def _requeue(run: Run, stop: signals.Stopped) -> None:
+    """Requeue a job that was warned of its time limit, unless it has been cancelled since."""
+    if stop.signal != signal.SIGUSR1 or signals.received == signal.SIGTERM:
+        return
+    if run.was_renamed():  # the job's script would start a second run under the old name
+        log.warning(
+            "The run has been renamed, so the job is not requeued. Resume it with --out %s.", run.path
+        )
+    else:
+        slurm.requeue()

@@ -1,15 +1,20 @@
 """The run folder."""
 
 import json
-import re
+import logging
+import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from scoresteer.errors import Damaged, UserError
-from scoresteer.files import write_json, write_text
+from scoresteer.errors import UserError
+from scoresteer.files import HeldFolder, unused, write_bytes, write_json
+from scoresteer.records import contents, copies, recovery
 from scoresteer.records.result import Result
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 3  # of run folders, checkpoints and exports
 LOCK_PATIENCE = 5.0  # seconds; the loader processes of a killed job hold its lock until they notice
@@ -25,65 +30,175 @@ def check_version(version: int, path: Path) -> None:
 
 class Run:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.config = self.path / "config.yaml"
-        self.identity = self.path / "run.json"
-        self.status = self.path / "status.json"
-        self.metrics = self.path / "metrics.jsonl"
-        self.report = self.path / "report.html"
-        self.evaluations = self.path / "evaluations"
-        self.slurm = self.path / "slurm"
-        self.frozen = self.slurm / "config.yaml"
-        self.nightly = self.path / "nightly"
+        self._named = Path(path).expanduser().absolute()
+        self._held: HeldFolder | None = None
+
+    def hold(self) -> None:
+        """From now on follow the folder if it is renamed. It does nothing while there is no folder."""
+        if self._held is None and self._named.is_dir():
+            self._held = HeldFolder(self._named)
+
+    @property
+    def path(self) -> Path:
+        return self._held.path() if self._held else self._named
+
+    @property
+    def lasting_path(self) -> Path:
+        """A name of the held folder that no renaming outdates. It works only on this machine, in this job."""
+        return self._held.link if self._held else self._named
+
+    def was_renamed(self) -> bool:
+        return self.path != self._named
+
+    def was_deleted(self) -> bool:
+        return self._held is not None and self._held.is_deleted()
+
+    @property
+    def identity(self) -> Path:
+        """run.json, which makes the folder a run. If a run has lost it, it is made again here."""
+        path = self.path / "run.json"
+        if not path.exists():
+            self._recover(path)
+        return path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations"
+
+    @property
+    def slurm(self) -> Path:
+        return self.path / "slurm"
+
+    @property
+    def frozen(self) -> Path:
+        return self.slurm / "config.yaml"
+
+    @property
+    def nightly(self) -> Path:
+        return self.path / "nightly"
 
     def describe(self) -> dict[str, Any]:
-        """The contents of run.json."""
-        if not self.identity.exists():
-            raise UserError(
-                f"{self.path} is not a run: it has no run.json. Give the --out folder of `train`."
-            )
-        try:
-            identity = json.loads(self.identity.read_bytes())
-        except ValueError as error:
-            raise UserError(
-                f"{self.identity} is damaged ({error}). Its checkpoints still open by their paths."
-            ) from None
-        check_version(identity["format_version"], self.identity)
+        """Return the contents of run.json, which is made again if it is damaged or missing."""
+        identity = self._described()
+        if identity is None:
+            lack = "its run.json is not one of ours" if self.identity.exists() else "it has no run.json"
+            raise UserError(f"{self.path} is not a run: {lack}. Give the --out folder of `train`.")
         return identity
 
+    def exists(self) -> bool:
+        """Return whether the folder is a run that has started."""
+        return self._described() is not None
+
+    def _described(self) -> dict[str, Any] | None:
+        path = self.path / "run.json"
+        stored = contents.json_object(path)
+        if isinstance(stored.get("format_version"), int) and "id" in stored:
+            check_version(stored["format_version"], path)  # first, as a later format may have other keys
+        return stored if contents.is_identity(stored) else self._recover(path)
+
+    def _recover(self, path: Path) -> dict[str, Any] | None:
+        identity = recovery.derived_identity(self.path, FORMAT_VERSION)
+        if identity is None:
+            return None
+        check_version(identity["format_version"], self.path)
+        with suppress(OSError):  # someone else's run can be read all the same
+            if path.exists():
+                write_bytes(unused(path.with_name("run.json.damaged")), path.read_bytes())
+            write_json(path, identity)
+            log.warning("%s was damaged or missing, and has been made again.", path)
+        return identity
+
+    def update_identity(self, **values: Any) -> dict[str, Any]:
+        """Set these keys of run.json, and return all of it. A new run gets an id, and a copy another one."""
+        with self.locked("identity"):  # training and a nightly job may start together
+            before = self._described() or {}
+            identity = before | values | {"home": copies.home_of(self.path)}
+            if not before or copies.is_copy(self.path, before):
+                identity["id"] = secrets.token_hex(4)
+            if identity != before:
+                write_json(self.path / "run.json", identity)
+        return identity
+
+    def refuse_foreign(self, *paths: Path) -> None:
+        """Refuse to go on if one of these files, which a command is about to write, is the user's own.
+
+        Ours are known by their contents, so the check also serves a folder that is no run.
+        """
+        for path in paths:
+            if os.path.lexists(path) and not contents.is_ours(path):
+                raise UserError(
+                    f"{path} was not written by scoresteer, and would be overwritten. "
+                    "Move it, or choose another --out."
+                )
+
     def checkpoint(self, step: int) -> Path:
-        return self.path / "checkpoints" / f"step-{step:08d}.pt"
+        return contents.checkpoint_path(self.path, step)
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step, oldest first."""
-        matches = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in self.path.glob("checkpoints/*"))
-        return {step: self.checkpoint(step) for step in sorted(int(match[1]) for match in matches if match)}
+        """Return the checkpoints by step, oldest first."""
+        return contents.checkpoint_paths(self.path)
+
+    def check_checkpoints_are_here(self) -> None:
+        """Refuse a run that has saved checkpoints and now shows none, as when their disk is not mounted."""
+        if self.checkpoints():
+            return
+        folder = self.checkpoint(0).parent
+        if folder.is_symlink() and not folder.exists():
+            raise UserError(
+                f"{folder} is a link to {folder.readlink()}, which is not there. Mount or make that folder."
+            )
+        identity = self._described()
+        if identity and recovery.has_saved(self.path, identity):
+            raise UserError(
+                f"This run has saved checkpoints, but none can be seen in {folder}. Mount or restore that "
+                "folder, or to start over choose a new --out."
+            )
 
     def results(self) -> list[Result]:
-        """Every evaluation in the folder, by step and then by age. A damaged one counts as not made."""
-        results = []
-        for path in self.evaluations.glob("step-*.json"):
-            with suppress(Damaged):
-                results.append(Result.read(path))
-        return sorted(results, key=lambda result: (result.step, result.updated))
+        """Return the folder's evaluations, by step and then by age. A damaged one counts as not made."""
+        return contents.results(self.path)
 
     def history(self) -> list[dict[str, float]]:
-        """The logged figures. A last line without its newline was cut short, or is being written."""
-        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
-        return [json.loads(line) for line in lines]
+        """Return the logged figures, less any line that is damaged, cut short or still being written."""
+        return contents.history(self.path)
 
     def rewind(self, step: int) -> None:
-        """Forget the figures after `step`, which training is about to produce again."""
-        write_text(
-            self.metrics, "".join(json.dumps(row) + "\n" for row in self.history() if row["step"] <= step)
-        )
+        """Move the figures after `step`, which training is about to produce again, to metrics.stale."""
+        kept = []
+        cut = []
+        for line in contents.read(self.metrics).splitlines(keepends=True):
+            row = contents.metrics_row(line)
+            if row and row["step"] <= step:
+                kept.append(json.dumps(row).encode() + b"\n")
+            else:
+                cut.append(line.rstrip(b"\n") + b"\n")
+        if cut:
+            stale = self.metrics.with_suffix(".stale")
+            write_bytes(stale, contents.read(stale) + b"".join(cut))
+        write_bytes(self.metrics, b"".join(kept))
 
     @contextmanager
     def locked(self, job: str) -> Iterator[None]:
         """Be the only process doing `job` on this run. The system frees the lock if its holder dies."""
         import filelock  # it brings asyncio, which would slow every command's start
 
-        lock = filelock.FileLock(self.path / f".{job}.lock")
+        lock = filelock.FileLock(self.lasting_path / f".{job}.lock")
         try:
             lock.acquire(LOCK_PATIENCE)
         except filelock.Timeout:
@@ -105,7 +220,21 @@ class Run:
             return True
 
     def read_status(self) -> dict[str, Any]:
-        return json.loads(self.status.read_bytes()) if self.status.exists() else {}
+        """Return the contents of status.json, or if it is damaged or missing what the other files show."""
+        return contents.status(self.path) or self._derived_status()
+
+    def _derived_status(self) -> dict[str, Any]:
+        identity = self._described()
+        if identity is None:
+            return {}
+        saved = max(self.checkpoints(), default=0)
+        step = max([saved, *(row["step"] for row in self.history())])
+        if saved == identity["config"]["trainer"].get("max_steps"):
+            return {"state": "finished", "step": step}
+        with suppress(OSError):  # someone else's run, whose lock cannot be tried
+            if self.is_training():
+                return {"state": "running", "step": step}
+        return {"state": "stopped", "step": step}
 
     def update_status(self, **values: Any) -> None:
         write_json(self.status, self.read_status() | values)
@@ -116,15 +245,12 @@ class Run:
 
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
-    """The runs at these paths, started or only submitted. The folder of a sweep stands for its members."""
+    """Return the runs at these paths, started or only submitted. A sweep's folder stands for its members."""
     runs = []
     for path in paths:
-        found = [
-            Run(p)
-            for p in (path, *sorted(path.glob("*/")))
-            if Run(p).identity.exists() or Run(p).frozen.exists()
-        ]
+        candidates = [Run(folder) for folder in (path, *sorted(path.glob("*/")))]
+        found = [run for run in candidates if run.exists() or run.frozen.exists()]
         if not found:
-            Run(path).describe()
+            Run(path).describe()  # raises, with the reason
         runs += found
     return runs

@@ -8,7 +8,7 @@ from scoresteer.launch import cluster
 from scoresteer.launch.commands.options import ConfigName, Json, Overrides, RunOut, show_result
 from scoresteer.launch.config import build_config, read_keys
 from scoresteer.launch.preflight import ready
-from scoresteer.launch.resume import check_unchanged
+from scoresteer.launch.resume import check_trainable
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.run import Run
 
@@ -16,8 +16,10 @@ from scoresteer.records.run import Run
 def train(config: ConfigName, out: RunOut, overrides: Overrides = None, json: Json = False) -> None:
     """Train a model, or resume its run if that has a checkpoint."""
     signals.defer(signal.SIGUSR1, signal.SIGTERM)  # from the start: by default they kill
-    resolved = ready(build_config(read_keys(config, overrides or ())), run := Run(out))
-    check_unchanged(run, resolved)
+    run = Run(out)
+    run.hold()  # at once: renamed while the data is being opened, a run would otherwise start over
+    resolved = ready(build_config(read_keys(config, overrides or ())), run)
+    check_trainable(run, resolved)
     with cluster.joined(resolved.trainer) as layout:
         with heavy_imports():
             from scoresteer.launch import training

@@ -1,0 +1,30 @@
+"""Recording that a run has had a checkpoint, so that it never starts over when they are out of sight."""
+
+from contextlib import suppress
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+from scoresteer.callbacks.checkpoints import Checkpoints
+from scoresteer.callbacks.step import EachStep
+from scoresteer.errors import DiskFull
+from scoresteer.records.run import Run
+
+
+class FirstSave(EachStep):
+    """Sets `has_saved` in run.json. It goes right after `saver` among the callbacks."""
+
+    def __init__(self, run: Run, saver: Checkpoints) -> None:
+        self.run = run
+        self.saver = saver
+        self.recorded = False
+
+    def on_step(self, trainer: Trainer, module: Any) -> None:
+        if trainer.is_global_zero and self.saver.saved and not self.recorded:
+            with suppress(DiskFull):  # the next step tries again
+                self.run.update_identity(has_saved=True)
+                self.recorded = True
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if not self.run.was_deleted():  # a stop signal may have caused the first save
+            self.on_step(trainer, module)
