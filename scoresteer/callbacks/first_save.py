@@ -8,6 +8,7 @@ from pytorch_lightning import Trainer
 from scoresteer.callbacks.checkpoints import Checkpoints
 from scoresteer.callbacks.step import EachStep
 from scoresteer.errors import DiskFull
+from scoresteer.lightning_modules.overflow import Diverged
 from scoresteer.records.run import Run
 
 
@@ -26,5 +27,10 @@ class FirstSave(EachStep):
                 self.recorded = True
 
     def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
-        if not self.run.was_deleted():  # a stop signal may have caused the first save
-            self.on_step(trainer, module)
+        if not trainer.is_global_zero or self.run.was_deleted():
+            return
+        if isinstance(exception, Diverged) and not self.saver.divergence.good_checkpoint:
+            with suppress(DiskFull):  # no checkpoint was good, so the run is meant to start over
+                self.run.update_identity(has_saved=False)
+        else:
+            self.on_step(trainer, module)  # a stop signal may have caused the first save
