@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import wandb
 from pytorch_lightning.loggers import WandbLogger
 
-import wandb
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Wandb, without_secrets

@@ -72,17 +72,11 @@ def _check_same_job(run: Run, config: Config, fingerprint: str | None) -> None:
 
 def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) -> dict[str, Any]:
     """Tidy the locked folder up to the checkpoint to resume from, and return that: empty for a new run."""
-    from scoresteer.networks.checkpoints import newest_sound
-
     check_trainable(run, config, fingerprint)
-    checkpoint = newest_sound(run)[1] if run.checkpoints() else {}
+    checkpoint = _checkpoint_to_resume(run, config, signature)
     step = checkpoint.get("step", 0)
     if step > (config.trainer.max_steps or step):
         raise UserError(f"{run.path} is at step {step}, past trainer.max_steps={config.trainer.max_steps}.")
-    if checkpoint and Signature(**checkpoint["signature"]) != signature:
-        raise UserError(
-            f"{run.path} was trained on data of another shape, classes or encoders. Choose a new --out."
-        )
     for partial in run.path.glob("checkpoints/.*.partial"):  # first, as the disk may be full of them
         partial.unlink()
     versions = {name: metadata.version(name) for name in PACKAGES}
@@ -101,6 +95,23 @@ def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) 
     if step:
         log.info("Resuming from step %d.", step)
     return checkpoint
+
+
+def _checkpoint_to_resume(run: Run, config: Config, signature: Signature) -> dict[str, Any]:
+    """Return the newest sound checkpoint, or the last good one if a lower rate is to mend a high loss."""
+    from scoresteer.callbacks.rollback import roll_back_for_lower_rate
+    from scoresteer.networks.checkpoints import newest_sound
+
+    if not run.checkpoints():
+        return {}
+    checkpoint = newest_sound(run)[1]
+    if Signature(**checkpoint["signature"]) != signature:
+        raise UserError(
+            f"{run.path} was trained on data of another shape, classes or encoders. Choose a new --out."
+        )
+    if not roll_back_for_lower_rate(run, checkpoint, config.optimizer.lr):
+        return checkpoint
+    return newest_sound(run)[1] if run.checkpoints() else {}
 
 
 def _set_aside_after(run: Run, step: int) -> None:

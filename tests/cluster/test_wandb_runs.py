@@ -46,6 +46,7 @@ def test_syncing_a_resumed_run_keeps_every_jobs_curves(tiny_shards, tmp_path, se
             folder,
             launcher=[sys.executable, "-m", "wandb"],
             env=os.environ | server.environment(tmp_path),
+            cwd=tmp_path,
         )
     rows = server.rows(run.describe()["id"])
     assert [row["_step"] for row in rows] == list(range(len(rows)))

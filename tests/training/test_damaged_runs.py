@@ -221,3 +221,11 @@ def test_an_old_runs_run_json_is_made_again(tmp_path, monkeypatch):
     assert after["config"] == before["config"]
     cli("train", run.config, "--out", run.path, "trainer.max_steps=9", "evaluation.every=0")
     assert max(run.checkpoints()) == 9
+
+
+def test_a_lower_rate_after_a_stop_at_a_high_loss_resumes_from_good_weights(tiny_shards, run_copy, caplog):
+    job = ["evaluation.every=0", "trainer.max_steps=40"]
+    with during_step(30, lambda: os.kill(os.getpid(), signal.SIGTERM)), pytest.raises(signals.Stopped):
+        train(tiny_shards, run_copy.path, *job, "optimizer.lr=3")
+    train(tiny_shards, run_copy.path, *job)
+    assert "at step 12" in caplog.text and max(curve(run_copy, "train/loss").values()) < 2
