@@ -42,7 +42,7 @@ def test_the_weights_of_the_last_check_that_passed_are_kept(base, copy):
     assert 2 in copy.checkpoints()
 
 
-@pytest.mark.parametrize(("step", "content"), [(0, b""), (4, b"\0" * 64), (8, b'{"step": 8}'), (8, b"[]")])
+@pytest.mark.parametrize(("step", "content"), [(0, b""), (4, b"\0\0"), (8, b'{"step": 8}'), (8, b"[]")])
 def test_a_damaged_check_is_passed_over_or_made_again(base, hacked, copy, step, content):
     (copy.path / FOLDER / f"step-{step:08d}.json").write_bytes(content)
     cli("status", copy.path)

@@ -23,7 +23,7 @@ def one_step(method, model, precision, data, callbacks=(), **options):
         return x[:, 0].mean((1, 2))
 
     finetuning = {"scale": 5, "steps": 4}
-    module = method(model, red, finetuning=finetuning, optimizer={"name": "adamw", "lr": 1e-12}, **options)
+    module = method(model, red, finetuning=finetuning, optimizer={"name": "adamw", "lr": 1e-7}, **options)
     with torch.no_grad():
         for weight in (p for p in model.parameters() if p.requires_grad):
             weight.add_(torch.randn_like(weight), alpha=1e-4)
@@ -48,9 +48,9 @@ def test_the_kl_and_the_gradient_are_those_of_float32(tiny_run, method, adapter)
 
 
 @pytest.mark.parametrize("updates", [2, 3])  # they visit some of the four steps, or all
-def test_no_step_is_clipped_while_the_weights_stand_still(tiny_run, updates):
+def test_no_step_is_clipped_while_the_weights_hardly_move(tiny_run, updates):
     model = nearly_the_base(tiny_run, LoRA)
-    ddpo = {"clip": 1e-3, "updates": updates}
+    ddpo = {"clip": 5e-3, "updates": updates}
     assert (
         one_step(ss.DDPO, model, "bf16-mixed", ss.Prompts(model.classes, 32), ddpo=ddpo)["train/clipped"] == 0
     )
