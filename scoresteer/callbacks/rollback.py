@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from scoresteer.files import unused
 from scoresteer.lightning_modules.divergence import SHORT, Divergence
 from scoresteer.lightning_modules.objective import Objective
 from scoresteer.records.run import Run
@@ -37,7 +38,7 @@ def roll_back(run: Run, good_step: int) -> str:
     """Rename the checkpoints after `good_step` so that no job or command takes them, and say what is left."""
     later = [path for step, path in run.checkpoints().items() if step > good_step]
     for path in later:
-        path.replace(path.with_suffix(".diverged"))
+        path.rename(unused(path.with_suffix(".diverged")))
     step = max(run.checkpoints(), default=0)
     for check in Check.readable_in(run.path / FOLDER):
         if check.step > step:  # it would send `sample` and `export` to weights that are gone
