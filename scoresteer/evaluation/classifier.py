@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import filelock
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scoresteer.evaluation.cache import read_tensors, write_tensors
 from scoresteer.evaluation.data import RealData, choose
-from scoresteer.files import atomic, cache_dir
+from scoresteer.files import cache_dir
 from scoresteer.pixels import from_pixels
 
 log = logging.getLogger(__name__)
@@ -50,14 +50,14 @@ def trained_weights(data: RealData, device: torch.device) -> dict[str, Tensor]:
     """The weights for this data, trained once and then cached by its content."""
     path = cache_dir("classifiers") / f"{data.info.fingerprint}-{RECIPE}.safetensors"
     with filelock.FileLock(path.with_suffix(".lock")):  # jobs that start together must share one classifier
-        if not path.exists():
+        state = read_tensors(path)
+        if state is None:
             log.info("Training the feature classifier on the real data; this happens once.")
             with _one_thread(), torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
                 torch.default_generator.manual_seed(0)
-                state = {name: x.cpu().contiguous() for name, x in _train(data, device).state_dict().items()}
-            with atomic(path) as file:
-                file.write(safetensors.torch.save(state))
-    return safetensors.torch.load_file(path)
+                state = dict(_train(data, device).cpu().state_dict())
+            write_tensors(path, state)
+    return state
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class Drawing:
         variants: Variants | None,
     ) -> None:
         self.data, self.features, self.settings, self.poll = data, features, settings, poll
-        self.sweep, self.variants, self.asked = sweep, variants, requests_of(data, sweep, settings.n)
+        self.sweep, self.variants, self.asked = sweep, variants, requests_of(data, sweep, settings)
         self.variant: tuple[object, ...] = (None, settings.interval, None)
         self.layout, self.classes = preview_layout(self.asked.labels)
 
@@ -55,7 +55,7 @@ class Drawing:
         if self.variants and self.variant != (point.steps, interval, point.ema):
             changes = {"steps": point.steps or self.settings.steps, "interval": interval}
             self.sweep = self.variants.sweep(self.settings.model_copy(update=changes), point.ema)
-            self.asked = requests_of(self.data, self.sweep, self.settings.n)
+            self.asked = requests_of(self.data, self.sweep, self.settings)
             self.variant = point.steps, interval, point.ema
 
     def __call__(self, point: Point, start: int, stop: int) -> Draws:

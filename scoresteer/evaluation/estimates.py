@@ -39,12 +39,18 @@ class Estimate:
         return Estimate(self.value - other.value, self.influence - other.influence, floor, doubt)
 
     def within(self, strata: Tensor) -> "Estimate":
-        """For samples drawn in fixed numbers per class, `strata` (n,): they vary only within it."""
-        n, (_, group, sizes) = len(strata), strata.unique(return_inverse=True, return_counts=True)
-        if 2 * len(sizes) > n:  # too few per class to tell; the whole variance is an upper bound
-            return self
+        """Return the estimate for samples drawn in fixed numbers per class, `strata` (n,).
+
+        Such samples vary only within their class. A class of one shows no variation, so those are pooled
+        into one stratum, whose variance is an upper bound (Cochran's collapsed strata).
+        """
+        n = len(strata)
+        _, group, sizes = strata.unique(return_inverse=True, return_counts=True)
+        _, group, sizes = group.where(sizes[group] > 1, -1).unique(return_inverse=True, return_counts=True)
         means = self.influence.new_zeros(len(sizes)).index_add_(0, group, self.influence) / sizes
-        return replace(self, influence=(self.influence - means[group]) * ((n - 1) / (n - len(sizes))) ** 0.5)
+        means = means.where(sizes > 1, self.influence.mean())
+        unbiased = (sizes / (sizes - 1).clamp(min=1) * (n - 1) / n).sqrt()
+        return replace(self, influence=(self.influence - means[group]) * unbiased[group])
 
     def error(self, strata: Tensor | None = None) -> float:
         """The standard error."""

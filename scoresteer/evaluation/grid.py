@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import time
 from functools import partial
 from itertools import pairwise
@@ -12,15 +13,16 @@ import torch
 
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
-from scoresteer.errors import UserError
-from scoresteer.evaluation.data import RealData
+from scoresteer.errors import Damaged, UserError
+from scoresteer.evaluation.data import RealData, reference_indices
 from scoresteer.evaluation.drawing import Drawing, Variants
 from scoresteer.evaluation.features import Features, load_features
-from scoresteer.evaluation.ledger import Ledger, saved
-from scoresteer.evaluation.progress import Poll, carry_on
+from scoresteer.evaluation.ledger import Ledger, pairable, saved
+from scoresteer.evaluation.progress import Poll, carry_on, exclusive
 from scoresteer.evaluation.reference import reference
+from scoresteer.evaluation.requests import class_subset
 from scoresteer.evaluation.search import next_size, survivors
-from scoresteer.networks.weights import digest
+from scoresteer.networks.identity import model_digest
 from scoresteer.records.result import Cell, Point, Protocol, Result
 from scoresteer.settings.evaluation import Evaluation, no_such_average
 from scoresteer.settings.steering import METHODS
@@ -28,6 +30,7 @@ from scoresteer.steering.sweep import Sweep
 
 MOST_CELLS = 1000
 PIECE = 2048  # samples per rank that a search draws between saves
+TOO_FEW = "Evaluation needs at least two real images. Set evaluation.every=0 to do without."
 NO_IMAGES = "Evaluation scores images, and this data holds arrays. Draw samples, and score them yourself."
 
 
@@ -43,39 +46,52 @@ class Grid:
         self.data, self.settings, self.poll = data, settings, poll
         if not data.info.image_shape:
             raise UserError(NO_IMAGES)
+        if data.info.count < 2:
+            raise UserError(TOO_FEW)
         self.features: Features = load_features(settings.features, settings.weights, data, device)
-        self.count = min(settings.reference_size or data.info.count, data.info.count)
-        if self.count < 2:
-            raise UserError(
-                "Evaluation needs at least two real images. Set evaluation.every=0 to do without."
-            )
 
-    def __call__(self, sweep: Sweep, folder: Path, step: int = 0, variants: Variants | None = None) -> Result:
-        """Write each cell to `folder` as it ends. Cells that are there for the same weights are kept.
+    def __call__(
+        self,
+        sweep: Sweep,
+        folder: Path,
+        step: int = 0,
+        variants: Variants | None = None,
+        model: str | None = None,
+    ) -> Result:
+        """Score each cell, and write it to `folder` as it ends.
 
-        The axes of steps, intervals and averages need `variants`.
+        Cells that the folder has of the same model are kept, if the sweep is `reusable`. The axes of steps,
+        intervals and EMAs need `variants`. `model` names the model, unless the folder is its own run's.
         """
-        result = ranks.first(lambda: self._open(sweep, folder, step, variants))
-        if not result.to_do:
-            return result if result.complete else ranks.first(lambda: saved(result, folder))
-        drawing = Drawing(self.data, self.features, self.settings, self.poll, sweep, variants)
-        real: Any = reference(self.data, self.features, self.count, self.poll)
-        ledger = Ledger(result, folder, drawing, real)
-        if self.settings.search:
-            return self._search(result, ledger)
-        for point in result.to_do:
-            result = self._add_cell(result, ledger, point)
-        return result
+        plan = ranks.first(lambda: self.plan(sweep, step, variants).model_copy(update={"model": model}))
+        with exclusive(folder / plan.name / ".lock", self.poll):
+            result = ranks.first(lambda: _with_earlier_cells(plan, folder, sweep.reusable))
+            if not result.to_do:
+                return result if result.complete else ranks.first(lambda: saved(result, folder))
+            drawing = Drawing(self.data, self.features, self.settings, self.poll, sweep, variants)
+            size = self.settings.reference_size
+            real: Any = reference(self.data, self.features, size, self.poll, result.protocol.classes)
+            ledger = Ledger(result, folder, drawing, real)
+            if self.settings.search:
+                return self._search(result, ledger)
+            for point in result.to_do:
+                result = self._add_cell(result, ledger, point)
+            return result
 
     def protocol(self, sweep: Sweep, variants: Variants | None = None) -> Protocol:
-        stack = {"adapters": model.origin} if (model := adapted_in(sweep.model)) and model.origin else {}
         axes = self._axes(sweep, variants)
-        method = sweep.method | stack | ({"interval": None} if "interval" in axes else {})
+        method = sweep.method | ({"interval": None} if "interval" in axes else {})
+        classes = class_subset(self.data, sweep)
+        count = len(reference_indices(self.data, self.settings.reference_size, classes))
+        if count < 2:
+            raise UserError(TOO_FEW)
         return Protocol(
             features=self.features.name,
             features_digest=self.features.digest,
             reference=self.data.info.fingerprint,
-            reference_count=self.count,
+            reference_count=count,
+            classes=sorted(classes),
+            shares="reference",
             steps=max(self.settings.step_counts, default=self.settings.steps),
             **json.loads(json.dumps({"method": method, "axes": axes})),  # as they will be when read back
             **self.settings.model_dump(include={"n", "sampler", "seed", "search"}),
@@ -105,7 +121,7 @@ class Grid:
         """The result with no cells yet, or else the reason why the settings do not suit the sweep."""
         result = Result(
             step=step,
-            weights=digest(sweep.model.state_dict()),
+            weights=model_digest(sweep.model),
             convention=sweep.convention,
             protocol=self.protocol(sweep, variants),
             scales=self._scales(sweep),
@@ -116,14 +132,6 @@ class Grid:
             raise UserError(f"A grid may have at most {MOST_CELLS:,} cells. Give fewer values on its axes.")
         return result
 
-    def _open(self, sweep: Sweep, folder: Path, step: int, variants: Variants | None) -> Result:
-        result = self.plan(sweep, step, variants)
-        path = folder / f"{result.name}.json"
-        if path.exists() and (earlier := Result.read(path)).weights == result.weights:
-            scales = sorted({*result.scales, *(cell.scale for cell in earlier.cells)})
-            return earlier.model_copy(update={"scales": scales, "strengths": result.strengths})
-        return result
-
     def _add_cell(self, result: Result, ledger: Ledger, point: Point) -> Result:
         start, n = time.perf_counter(), result.protocol.n
         draws = ledger.drawing(point, 0, n)
@@ -132,8 +140,10 @@ class Grid:
     def _search(self, result: Result, ledger: Ledger) -> Result:
         cells: dict[Point, Cell] = {}
         alive, n = result.points, 0
+        for point in alive:
+            ranks.first(partial(ledger.drop_damaged_pieces, point))
         while n < result.protocol.n:
-            n = next_size(len(alive), n, result.protocol.n, ledger.drawing.asked.period)
+            n = next_size(len(alive), n, result.protocol.n)
             for point in alive:
                 cells[point] = self._grow(ledger, point, n, cells[point].seconds if point in cells else 0)
             alive = ranks.first(partial(_halve, ledger, alive, n))
@@ -146,6 +156,24 @@ class Grid:
         for first, stop in pairwise([*range(have, n, piece), n]):
             ranks.first(partial(ledger.keep, point, stop, ledger.drawing(point, first, stop)))
         return ranks.first(lambda: ledger.score(point, ledger.drawn(point), n, time.perf_counter() - start))
+
+
+def _with_earlier_cells(plan: Result, folder: Path, reusable: bool) -> Result:
+    """Return the plan with the cells that an earlier job left for the same model and protocol."""
+    if not reusable:
+        shutil.rmtree(folder / plan.name / "draws", ignore_errors=True)
+        return plan
+    try:
+        earlier = Result.read(folder / f"{plan.name}.json")
+    except (FileNotFoundError, Damaged):
+        return plan
+    if earlier.weights != plan.weights:
+        return plan
+    earlier.scales = sorted({*plan.scales, *(cell.scale for cell in earlier.cells)})
+    earlier.strengths = plan.strengths
+    if earlier.to_do:
+        earlier.cells = pairable(earlier, folder)
+    return earlier
 
 
 def _halve(ledger: Ledger, points: list[Point], n: int) -> list[Point]:

@@ -27,7 +27,8 @@ def hacking_section(run: Run) -> Markup:
         for title, (unit, values, key) in curves.items()
     ]
     shown = {"Before": base} | ({f"After {last.step:,} steps": last} if last.step else {})
-    sheets = {k: embed(c.file(run.path / FOLDER, "png").read_bytes(), "png") for k, c in shown.items()}
+    files = {title: check.file(run.path / FOLDER, "png") for title, check in shown.items()}
+    sheets = {title: embed(file.read_bytes(), "png") for title, file in files.items() if file.exists()}
     pages = jinja2.Environment(loader=jinja2.PackageLoader("scoresteer.evaluation", "."), autoescape=True)
     page = pages.get_template("hacking.html.jinja")
     return Markup(page.render(checks=checks, base=base, last=last, plots=plots, sheets=sheets))

@@ -2,17 +2,20 @@
 
 import shutil
 import time
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
+from scoresteer.errors import Damaged
+from scoresteer.evaluation.cache import read_tensors, write_tensors
 from scoresteer.evaluation.drawing import ADHERENCE, Drawing, Draws
 from scoresteer.evaluation.estimates import Estimate
 from scoresteer.evaluation.reference import Reference
 from scoresteer.evaluation.search import extrapolated
 from scoresteer.evaluation.sheets import save_sheet
-from scoresteer.files import atomic, write_json
+from scoresteer.files import write_json
 from scoresteer.records.result import RESULT_VERSION, Cell, Gap, Point, Result
 
 
@@ -33,7 +36,7 @@ class Ledger:
         scores = measured.scores()
         expected = extrapolated(measured.estimates["distance"], measured.distance_bias, n, whole)
         estimates = measured.estimates | {"distance": expected}
-        _write(self._influences(point, n), {name: vars(estimate) for name, estimate in estimates.items()})
+        write_tensors(_influences(self.result, self.folder, point, n), _flattened(estimates))
         layout = self.drawing.layout
         filled = (layout >= 0) & (layout < n)
         table = draws["previews"][torch.searchsorted(draws["previewed"], layout * filled)]
@@ -42,9 +45,8 @@ class Ledger:
         return Cell(**dict(scores), **point._asdict(), dropped_at=n if n < whole else None, seconds=seconds)
 
     def estimates(self, point: Point, n: int) -> dict[str, Estimate]:
-        """Those that `score` saved. Format 1 saved none."""
-        path = self._influences(point, n)
-        return {name: Estimate(**fields) for name, fields in _read(path).items()} if path.exists() else {}
+        """Return the estimates that `score` saved for the cell's first n samples."""
+        return _unflattened(read_tensors(_influences(self.result, self.folder, point, n)) or {})
 
     def add(self, *cells: Cell) -> Result:
         """Pair every cell with the best, each on the samples that it has, and save the result."""
@@ -52,8 +54,11 @@ class Ledger:
         result.cells += cells
         result.cells.sort(key=lambda c: (c.ema or 0, c.steps or 0, c.interval or (), c.strength, c.scale))
         best = result.best
+        of_best = cache(partial(self.estimates, best.point))
         for cell in result.cells:
-            own, other = (self.estimates(c.point, cell.dropped_at or result.protocol.n) for c in (cell, best))
+            n = cell.dropped_at or result.protocol.n
+            own = self.estimates(cell.point, n)
+            other = of_best(n)
             gaps = {name: own[name] - other[name] for name in own if name in other and cell is not best}
             cell.versus_best = {name: Gap(difference=g.value, error=g.error()) for name, g in gaps.items()}
         result.rows = [self.drawing.data.info.classes[label] for label in self.drawing.classes]
@@ -63,19 +68,37 @@ class Ledger:
         shutil.rmtree(self.beside / "draws", ignore_errors=True)
         return result
 
+    def _draws(self, point: Point) -> Path:
+        return self.beside / "draws" / self.result.weights / point.stem
+
     def pieces(self, point: Point) -> dict[int, Path]:
-        """What a search has drawn so far, in this job or in one that was cut short, by where each ends."""
-        paths = (self.beside / "draws" / self.result.weights / point.stem).glob("*.pt")
-        return dict(sorted((int(path.stem), path) for path in paths))
+        """Return the files of what a search has drawn so far, by the sample at which each ends."""
+        return dict(sorted((int(path.stem), path) for path in self._draws(point).glob("[0-9]*.safetensors")))
+
+    def drop_damaged_pieces(self, point: Point) -> None:
+        """Keep what an earlier job drew up to its first damaged or missing piece."""
+        start = 0
+        for stop, path in self.pieces(point).items():
+            piece = read_tensors(path)
+            if piece and start + len(piece["features"]) == stop:
+                start = stop
+            else:
+                path.unlink()
 
     def keep(self, point: Point, stop: int, draws: Draws) -> None:
-        _write(self.beside / "draws" / self.result.weights / point.stem / f"{stop}.pt", draws)
+        write_tensors(self._draws(point) / f"{stop}.safetensors", draws)
 
     def drawn(self, point: Point) -> Draws:
-        """The pieces joined, holding only one of them at a time beside the whole."""
-        pieces, shown, draws, start = self.pieces(point), [], {}, 0
+        """Return the pieces joined, holding only one of them at a time beside the whole."""
+        pieces = self.pieces(point)
+        shown = []
+        draws: Draws = {}
+        start = 0
         for stop, path in pieces.items():
-            if "previews" in (piece := _read(path)):
+            piece = read_tensors(path)
+            if piece is None:
+                raise Damaged(f"{path} was damaged during the search. Run the same command again.")
+            if "previews" in piece:
                 shown.append((piece.pop("previews"), piece.pop("previewed")))
             for name, part in piece.items():
                 if name not in draws:
@@ -85,9 +108,6 @@ class Ledger:
         draws["previews"], draws["previewed"] = map(torch.cat, zip(*shown, strict=True))
         return draws
 
-    def _influences(self, point: Point, n: int) -> Path:
-        return self.beside / "influences" / f"{self.result.weights}-{point.stem}-n-{n}.pt"
-
 
 def saved(result: Result, folder: Path) -> Result:
     result.format_version, result.complete = RESULT_VERSION, result.complete or not result.to_do
@@ -95,10 +115,27 @@ def saved(result: Result, folder: Path) -> Result:
     return result
 
 
-def _write(path: Path, values: dict[str, Any]) -> None:
-    with atomic(path) as file:
-        torch.save(values, file)
+def pairable(result: Result, folder: Path) -> list[Cell]:
+    """Return the cells whose influences are still whole, so that new cells can be paired with them."""
+    n = result.protocol.n
+    return [c for c in result.cells if read_tensors(_influences(result, folder, c.point, c.dropped_at or n))]
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return torch.load(path, weights_only=True)
+def _influences(result: Result, folder: Path, point: Point, n: int) -> Path:
+    return folder / result.name / "influences" / f"{result.weights}-{point.stem}-n-{n}.safetensors"
+
+
+def _flattened(estimates: dict[str, Estimate]) -> dict[str, Tensor]:
+    """Return each estimate as one vector: its value, floor and doubt, and then its influences."""
+    return {
+        name: torch.cat([each.influence.new_tensor([each.value, each.floor, each.doubt]), each.influence])
+        for name, each in estimates.items()
+    }
+
+
+def _unflattened(vectors: dict[str, Tensor]) -> dict[str, Estimate]:
+    estimates = {}
+    for name, vector in vectors.items():
+        value, floor, doubt = vector[:3].tolist()
+        estimates[name] = Estimate(value, vector[3:], floor, doubt)
+    return estimates

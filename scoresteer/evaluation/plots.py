@@ -3,18 +3,27 @@
 import base64
 import io
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from scoresteer.records.figures import Z95
 from scoresteer.records.result import Point, Result, standing
 
 BLUE, ORANGE = "#2563eb", "#ea580c"
 COLOURS = BLUE, "#059669", "#9333ea", "#db2777", "#a16207", "#0891b2"
 Picture = tuple[str, str]  # a title, and a data URL
+
+
+class Place(NamedTuple):
+    """A point of a plot, with the ends of its interval in y."""
+
+    x: float
+    y: float
+    low: float
+    high: float
 
 
 def embed(content: bytes, kind: str) -> str:
@@ -69,26 +78,29 @@ def of_grid(result: Result, history: Sequence[Result]) -> list[Picture]:
             better = "lower" if y == "distance" else "higher"
             names = result.protocol.title
             plot = axes(f"{names(x)} (higher is better)", f"{names(y)} ({better} is better)")
-            places = {
-                c.point: (c.figures[x][0], c.figures[y][0], Z95 * (c.figures[y][1] or 0)) for c in cells
-            }
+            places = {}
+            for cell in cells:
+                value = cell.figures[y][0]
+                places[cell.point] = Place(cell.figures[x][0], value, *cell.ci95.get(y, (value, value)))
             _curves(plot, places, best.point, labelled=True)
             pictures.append(picture(plot, f"{title}, labelled by scale"))
     return pictures + ([_progress(history)] if len(history) > 1 else [])
 
 
-def _curves(plot: Axes, places: dict[Point, tuple[float, float, float]], best: Point, labelled: bool) -> None:
-    """One line through the (x, y, margin) of each variant's scales. Only the first few have a colour."""
+def _curves(plot: Axes, places: dict[Point, Place], best: Point, labelled: bool) -> None:
+    """One line through the places of each variant's scales. Only the first few have a colour."""
     variants = sorted(dict.fromkeys(point.variant for point in places), key=lambda name: name != best.variant)
     for k, variant in enumerate(variants):
         line = [place for point, place in places.items() if point.variant == variant]
         colour, label = (COLOURS[k], variant or "the default") if k < len(COLOURS) else ("#d1d5db", None)
-        xs, ys, margins = zip(*line, strict=True)
+        xs = [place.x for place in line]
+        ys = [place.y for place in line]
+        margins = [[place.y - place.low for place in line], [place.high - place.y for place in line]]
         layer = 2 - k / len(variants)
         plot.errorbar(
             xs, ys, margins, fmt="o-", markersize=4, capsize=2, color=colour, label=label, zorder=layer
         )
-    for point, (x, y, _) in places.items():
+    for point, (x, y, _, _) in places.items():
         if labelled and point.variant == best.variant:
             plot.annotate(f"{point.scale:g}", (x, y), xytext=(6, 5), textcoords="offset points")
         if point == best:
@@ -100,7 +112,10 @@ def _curves(plot: Axes, places: dict[Point, tuple[float, float, float]], best: P
 
 def _gaps(result: Result) -> Picture:
     plot, best = axes("scale", f"{result.protocol.names[0]} above the best"), result.best
-    places = {c.point: (c.scale, *result.gap(c)) for c in result.cells} | {best.point: (best.scale, 0.0, 0.0)}
+    places = {}
+    for cell in result.cells:
+        gap, margin = (0.0, 0.0) if cell is best else result.gap(cell)
+        places[cell.point] = Place(cell.scale, gap, gap - margin, gap + margin)
     plot.axhline(0, color=ORANGE, linewidth=0.8)
     _curves(plot, places, best.point, labelled=False)
     return picture(plot, "Gaps: a bar that reaches the line is a tie")

@@ -1,8 +1,12 @@
 """Long work, split over the ranks so that all of them can be stopped together."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+import filelock
 from rich.progress import track
 from torch import Tensor
 
@@ -10,11 +14,35 @@ from scoresteer import ranks
 from scoresteer.evaluation.estimates import BLOCK
 from scoresteer.terminal import console
 
+log = logging.getLogger(__name__)
+
 Poll = Callable[[], None]  # called by every rank together between chunks; it raises to stop the work
 
 
 def carry_on() -> None:
     """The poll that never stops anything."""
+
+
+@contextmanager
+def exclusive(lock_file: Path, poll: Poll = carry_on) -> Iterator[None]:
+    """Wait until no other job holds this lock, and hold it on rank 0. Every rank must enter."""
+    lock = filelock.FileLock(lock_file)
+
+    def acquired() -> bool:
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            return False
+        return True
+
+    if not ranks.first(acquired):
+        log.info("Waiting for another job that is writing %s.", lock_file.parent)
+        while not ranks.first(acquired):
+            poll()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def in_step(n: int, chunk: int, poll: Poll, title: str) -> Iterator[Tensor]:

@@ -1,14 +1,16 @@
 """The real data as the metrics see it, computed once for each set of images and features."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from scoresteer import ranks
-from scoresteer.evaluation.data import RealData, choose
+from scoresteer.evaluation.cache import read_tensors, write_tensors
+from scoresteer.evaluation.data import RealData, choose, reference_indices
 from scoresteer.evaluation.estimates import Estimate, Measured, blocks
 from scoresteer.evaluation.features import Features, full_precision
 from scoresteer.evaluation.metrics import (
@@ -26,7 +28,7 @@ from scoresteer.evaluation.pairs import (
     precision_and_recall,
 )
 from scoresteer.evaluation.progress import Poll, in_step
-from scoresteer.files import atomic, cache_dir
+from scoresteer.files import cache_dir
 from scoresteer.records.figures import Scores
 
 CHUNK = 256
@@ -101,17 +103,39 @@ class Reference:
         return {name: estimate.within(labels) for name, estimate in found.items()}
 
 
-def reference(data: RealData, features: Features, count: int, poll: Poll) -> Reference | None:
-    """The statistics of `count` real images, on rank 0. Every rank must call it, and shares the work."""
+def reference(
+    data: RealData, features: Features, size: int | None, poll: Poll, classes: Sequence[str] = ()
+) -> Reference | None:
+    """Return the statistics of the real images, on rank 0. Every rank must call it, and shares the work.
+
+    `size` and `classes` limit the images, as in `reference_indices`. Labels are judged among all classes.
+    """
+    everything = _cached(data, features, reference_indices(data, size), poll, "")
+    if not classes:
+        return everything
+    subset = hashlib.sha256(repr(sorted(classes)).encode()).hexdigest()[:16]
+    some = _cached(data, features, reference_indices(data, size, classes), poll, f"-{subset}")
+    if some is None or everything is None:
+        return None
+    return replace(some, probe=everything.probe, agreement=everything.agreement)
+
+
+def _cached(data: RealData, features: Features, chosen: Tensor, poll: Poll, suffix: str) -> Reference | None:
     fingerprint = ranks.first(lambda: data.info.fingerprint)  # it may take a pass over the files
-    name = f"{fingerprint}-{count}-{features.digest}-{RECIPE}.safetensors"
-    if not ranks.first((path := cache_dir("references") / name).exists):
-        _compute(data, features, count, poll, path)
-    return Reference(**safetensors.torch.load_file(path, str(features.device))) if ranks.rank() == 0 else None
+    name = f"{fingerprint}-{len(chosen)}-{features.digest}-{RECIPE}{suffix}.safetensors"
+    path = cache_dir("references") / name
+    tensors = read_tensors(path) if ranks.rank() == 0 else None
+    if ranks.first(lambda: tensors is None):
+        _compute(data, features, chosen, poll, path)
+        tensors = read_tensors(path) if ranks.rank() == 0 else None
+    if tensors is None:
+        return None
+    return Reference(**{name: tensor.to(features.device) for name, tensor in tensors.items()})
 
 
-def _compute(data: RealData, features: Features, count: int, poll: Poll, path: Path) -> None:
-    chosen, classes = choose(data.info.count, count), len(data.info.classes)
+def _compute(data: RealData, features: Features, chosen: Tensor, poll: Poll, path: Path) -> None:
+    count = len(chosen)
+    classes = len(data.info.classes)
     order, places = chosen.sort()
     width = features.extract(data.images(order[:1])[0])[0].shape[1]
     # Row 0 of `sums` and `sizes` is for unlabelled images.
@@ -135,8 +159,7 @@ def _compute(data: RealData, features: Features, count: int, poll: Poll, path: P
             found = replace(found, probe=_discriminant(sizes, sums, products))
             hits = found.class_logits(values, logits, features.knows_classes).argmax(1) == labels
             found = replace(found, agreement=hits[labels >= 0].double().mean())
-        with atomic(path) as file:
-            file.write(safetensors.torch.save({k: value.contiguous() for k, value in vars(found).items()}))
+        write_tensors(path, vars(found))
 
     ranks.first(save)
 

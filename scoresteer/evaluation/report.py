@@ -1,43 +1,92 @@
 """report.html: one file, with every picture inside it."""
 
-from pathlib import Path
+from collections import defaultdict
 
+import filelock
 import jinja2
 
+from scoresteer.errors import UserError
 from scoresteer.evaluation import plots
 from scoresteer.evaluation.hacking_report import hacking_section
 from scoresteer.evaluation.tables import caption, columns, marks, verdict
 from scoresteer.files import write_text
+from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result, standing
 from scoresteer.records.run import Run
+from scoresteer.settings.job import without_secrets
+from scoresteer.settings.writing import as_yaml
 
+MARK = " · scoresteer</title>".encode()
 MOST_SHEETS = 12  # of the best cells: each is megabytes when the images are large
 
 
+def check_report_is_ours(run: Run) -> None:
+    """Refuse a folder in which the report would replace a file of the user's own."""
+    if run.path.is_file():
+        raise UserError(f"--out {run.path} is a file. Give a folder.")
+    if run.report.exists() and not run.identity.exists() and MARK not in run.report.read_bytes():
+        raise UserError(
+            f"{run.path} holds a {run.report.name} that would be overwritten. Choose another --out."
+        )
+
+
 def write_report(run: Run) -> None:
-    """Show the loss, and the newest result of each protocol, the newest of all first."""
-    results = [result for result in run.results() if result.cells]
-    newest = {result.protocol.key: result for result in results}.items()
+    """Show the loss, and the newest result of each model and protocol, the run's headline first."""
+    # Else the page of a job that read the results earlier could replace that of one which read more.
+    with filelock.FileLock(run.evaluations / ".report.lock"):
+        write_text(run.report, _page(run))
+
+
+def _page(run: Run) -> str:
+    # A folder of results alone may hold the user's own config.yaml and metrics.jsonl.
+    config = without_secrets(run.describe()["config"]) if run.identity.exists() else None
+    own = own_results(run)
+    first = headline(own, config["evaluation"]) if config else None
+    histories = defaultdict(list)
+    for result in run.results():
+        if result.cells:
+            histories[result.model, result.protocol.key].append(result)
+
+    def prominence(history: list[Result]) -> tuple[bool, bool, int, float]:
+        return (
+            first in history,
+            any(result in own for result in history),
+            history[-1].step,
+            history[-1].updated,
+        )
+
     sections = [
-        _section(result, [other for other in results if other.protocol.key == key], run.evaluations)
-        for key, result in sorted(newest, key=lambda item: (item[1].step, item[1].updated), reverse=True)
+        _section(history, run) for history in sorted(histories.values(), key=prominence, reverse=True)
     ]
     pages = jinja2.Environment(loader=jinja2.PackageLoader("scoresteer.evaluation", "."), autoescape=True)
-    page = pages.get_template("report.html.jinja").render(
+    return pages.get_template("report.html.jinja").render(
         name=run.path.name,
-        hacking=hacking_section(run),
+        hacking=hacking_section(run) if config else "",
         sections=sections,
-        loss=plots.loss_curve(run.history()),
-        config=run.config.read_text("utf-8") if run.config.exists() else None,
+        loss=plots.loss_curve(run.history()) if config else None,
+        config=as_yaml(config) if config else None,
     )
-    write_text(run.report, page)
 
 
-def _section(result: Result, history: list[Result], folder: Path) -> dict[str, object]:
+def _subject(result: Result, run: Run) -> str:
+    """Say what was scored, unless it is the run's own model on its own data."""
+    if result.model:
+        return f"{result.model}. "
+    if "adapters" in result.protocol.method:
+        return "With stacked adapters. "
+    if run.identity.exists() and result.protocol.reference != run.describe()["data"]:
+        return "Against other data. "
+    return ""
+
+
+def _section(history: list[Result], run: Run) -> dict[str, object]:
+    result = history[-1]
+    folder = run.evaluations
     entries, shown = columns(result), sorted(result.cells, key=standing)[:MOST_SHEETS]
     sheets = {cell.name: result.sheet(folder, cell.point) for cell in result.cells if cell in shown}
     return {
         "result": result,
+        "subject": _subject(result, run),
         "verdict": verdict(result),
         "caption": caption(result),
         "headings": list(entries),

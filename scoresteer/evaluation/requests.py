@@ -11,8 +11,10 @@ from scoresteer.adapters.adapted import Adapted, adapted_in
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.errors import UserError
-from scoresteer.evaluation.data import RealData, choose
+from scoresteer.evaluation.data import RealData, choose, reference_indices
+from scoresteer.evaluation.shares import proportional_order
 from scoresteer.pixels import from_pixels
+from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import Sweep
 
 
@@ -24,7 +26,6 @@ class Requests:
     condition: Callable[[Tensor], Condition]  # of the samples with these indices
     # (indices, their uint8 images, their condition) -> (B,) figures of how well it was followed
     adherence: Callable[[Tensor, Tensor, Condition], dict[str, Tensor]] = lambda *_: {}
-    period: int = 1  # the classes are balanced in any multiple of this many first samples
 
 
 @lru_cache(1)  # it decodes n images, and every variant of a grid asks again
@@ -34,17 +35,34 @@ def _real(data: RealData, n: int) -> tuple[Tensor, Tensor]:
     return real, torch.cat([data.images(part)[1] for part in real.split(256)])
 
 
-def requests(data: RealData, wanted: tuple[str, ...], n: int, classes: Sequence[str] = ()) -> Requests:
-    """Labels take turns, so that classes are balanced. Other conditions are those of random real samples.
+def label_requests(data: RealData, n: int, reference_size: int | None, classes: Sequence[str]) -> Requests:
+    """Ask for labels in the shares that they have in the reference, and for none in the unlabelled share.
 
     `classes` are the model's, if it knows only some of the data's.
     """
+    real = data.labels[reference_indices(data, reference_size, classes)]
+    labels = proportional_order((real + 1).bincount(), n) - 1
+    given = labels
+    if classes:
+        known = class_indices(classes, data.info.classes)
+        given = torch.full((len(data.info.classes),), -1).index_put((known,), torch.arange(len(known)))[
+            labels
+        ]
+    return Requests(labels, lambda index: given[index])
+
+
+def requests(
+    data: RealData,
+    wanted: tuple[str, ...],
+    n: int,
+    reference_size: int | None = None,
+    classes: Sequence[str] = (),
+) -> Requests:
+    """Return the `wanted` conditions of n samples: labels by `label_requests`, others from real ones."""
     if not wanted:
         return Requests(torch.full((n,), -1), lambda index: None)
     if wanted == ("label",):
-        judged = class_indices(classes or data.info.classes, data.info.classes)
-        own = torch.arange(n) % len(judged)
-        return Requests(judged[own], lambda index: own[index], period=len(judged))
+        return label_requests(data, n, reference_size, classes)
     real, labels = _real(data, n)
 
     def condition(index: Tensor) -> Condition:
@@ -56,10 +74,8 @@ def requests(data: RealData, wanted: tuple[str, ...], n: int, classes: Sequence[
     return Requests(labels, condition)
 
 
-def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
-    """Pictures are those of random real samples."""
-    if not model.pictures:
-        return requests(data, wanted, n)
+def image_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
+    """Return the conditions of n random real samples, with the conditioning images that they give."""
     real, labels = _real(data, n)
 
     def pixels(index: Tensor) -> Tensor:
@@ -77,15 +93,34 @@ def adapted_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n:
     )
 
 
-def requests_of(data: RealData, sweep: Sweep, n: int) -> Requests:
-    info, adapted = data.info, adapted_in(sweep.model)
-    wanted, classes = sweep.conditions, list(sweep.classes)
-    if adapted:  # its base may take conditions and classes that this data lacks
-        unused = set(adapted.base.conditions) - set(info.conditions)
-        wanted, classes = tuple(c for c in wanted if c not in unused), classes[: len(info.classes)]
-    some = not adapted and wanted == ("label",) and set() < set(classes) <= set(info.classes)
-    if "label" in wanted and not some and classes != list(info.classes):
+def _wanted(data: RealData, sweep: Sweep) -> tuple[str, ...]:
+    """Return the conditions to ask for. An adapter's base may take some that this data lacks."""
+    adapted = adapted_in(sweep.model)
+    unused = set(adapted.base.conditions) - set(data.info.conditions) if adapted else set()
+    return tuple(name for name in sweep.conditions if name not in unused)
+
+
+def class_subset(data: RealData, sweep: Sweep) -> list[str]:
+    """Return the sweep's classes if they are only some of the data's, or in another order; else nothing."""
+    wanted = _wanted(data, sweep)
+    classes = list(sweep.classes)
+    adapted = adapted_in(sweep.model)
+    if adapted:  # its base's classes come after its own
+        classes = classes[: len(data.info.classes)]
+    if "label" not in wanted or classes == list(data.info.classes):
+        return []
+    if adapted or wanted != ("label",) or not classes or not set(classes) <= set(data.info.classes):
         raise UserError(
             "The data's classes are not the model's. Evaluate against the data it was trained on."
         )
-    return adapted_requests(data, adapted, wanted, n) if adapted else requests(data, wanted, n, classes)
+    return classes
+
+
+def requests_of(data: RealData, sweep: Sweep, settings: Evaluation) -> Requests:
+    """Return what the grid asks of this sweep."""
+    wanted = _wanted(data, sweep)
+    classes = class_subset(data, sweep)
+    adapted = adapted_in(sweep.model)
+    if adapted and adapted.pictures:
+        return image_requests(data, adapted, wanted, settings.n)
+    return requests(data, wanted, settings.n, settings.reference_size, classes)

@@ -19,12 +19,9 @@ def _planned(cells: int, n: int) -> int:
     return n if cells == 1 else _planned(_half(cells), n) // 2
 
 
-def next_size(cells: int, size: int, n: int, period: int) -> int:
-    """Samples for each of this many cells after a round of `size`, so that halving ends with n for the last.
-
-    It is a multiple of `period`, the number of classes: the real data has them all, so each round must too.
-    """
-    return min(n, -(-max(_planned(cells, n), 2 * size, FEWEST) // period) * period)
+def next_size(cells: int, size: int, n: int) -> int:
+    """Return the samples for each of this many cells after a round of `size`, so that the last gets n."""
+    return min(n, max(_planned(cells, n), 2 * size, FEWEST))
 
 
 def extrapolated(distance: Estimate, bias: float, size: int, n: int) -> Estimate:

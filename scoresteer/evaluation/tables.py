@@ -9,10 +9,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from scoresteer.records.figures import FIGURES, Z95, Basis, Scored, Scores
+from scoresteer.records.figures import FIGURES, SHARES, Z95, Basis, Scored, Scores, with_interval
 from scoresteer.records.result import Cell, Result
 
-SHARES = ("precision", "recall", "agreement")
 GAP = "behind the best"
 WIDTH = 80  # of a terminal
 Columns = dict[str, list[str]]  # each heading, with its entry for every cell
@@ -21,15 +20,9 @@ Columns = dict[str, list[str]]  # each heading, with its entry for every cell
 def _entries(name: str, rows: Sequence[Scores]) -> list[str]:
     """One figure of each row with its 95% margin, to as many decimals as the smallest margin needs."""
     figures = [row.figures.get(name) for row in rows]
-    factor, unit = (100, "%") if name in SHARES else (1, "")
     margin = min((Z95 * figure[1] for figure in figures if figure and figure[1]), default=0.1)
-    digits = 1 if unit else min(6, max(2, 1 - math.floor(math.log10(margin))))
-
-    def entry(value: float, error: float | None) -> str:
-        spread = "" if error is None else f" ± {factor * Z95 * error:.{digits}f}"
-        return f"{factor * value:.{digits}f}{spread}{unit}"
-
-    return [entry(*figure) if figure else "" for figure in figures]
+    digits = 1 if name in SHARES else min(6, max(2, 1 - math.floor(math.log10(margin))))
+    return [with_interval(name, *figure, digits) if figure else "" for figure in figures]
 
 
 def _figures(basis: Basis, rows: Sequence[Scores]) -> Columns:
@@ -95,6 +88,10 @@ def caption(result: Result) -> str:
     text = f"{p.n:,} samples {'for the winner' if p.search else 'per cell'} "
     text += f"({p.method['name']}, {steps} steps) {_against(p)}"
     text += "; gaps are paired, on the same noise." if any(c.versus_best for c in result.cells) else "."
+    if p.classes:
+        text += f" They are those of the model's {len(p.classes)} class(es)."
+    if p.shares == "equal" and result.rows:
+        text += " Classes were asked for equally, whatever their shares in the data."
     if p.search:
         drawn = sum(cell.dropped_at or p.n for cell in result.cells)
         text += (

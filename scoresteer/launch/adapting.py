@@ -12,6 +12,7 @@ from scoresteer.adapters import Adapted, Adapter, read_lora
 from scoresteer.adapters.adapter import require_network
 from scoresteer.datamodules.images import read_image
 from scoresteer.errors import UserError
+from scoresteer.launch import pins
 from scoresteer.launch.bases import is_ours, open_base, verify
 from scoresteer.launch.config import Config
 from scoresteer.launch.loading import Opened, open_on_every_rank, read_stored
@@ -19,6 +20,7 @@ from scoresteer.launch.tasks import adaptation
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, digest, trained_state
 from scoresteer.pixels import from_pixels
+from scoresteer.records.ranking import on_own_data
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
 from scoresteer.settings.model import Signature
@@ -71,6 +73,8 @@ def open_stack(
     else:  # a base that has trained on is opened where the adapter left it
         pinned = saved[0].config.base_step if saved[0] and step is None else None
         config = Config(base=name, base_step=pinned or (own.step if own else None))
+    if saved[0]:
+        pins.hold_revisions(saved[0].config)
     opened = ranks.leading(lambda: open_base(config)[0])
     base, stack, origin = require_network(opened.model), [], []
     for (other, strength), stored in zip(adapters, saved, strict=True):
@@ -78,9 +82,12 @@ def open_stack(
         adapter.strength = strength
         origin.append(f"{digest({str(k): w for k, w in enumerate(adapter.weights())})}:{strength:g}")
     model = Adapted(base, *stack, classes=saved[0].signature.labels if saved[0] else ())
-    model.origin, opened = origin, replace(opened, model=model, results=())
+    model.origin = origin
+    opened = replace(opened, model=model)
     if first := saved[0]:
-        opened = Opened(model, first.config, first.step, first.run, first.run.results() if first.run else ())
+        opened = Opened(
+            model, first.config, first.step, first.run, on_own_data(first.run) if first.run else ()
+        )
     prepare_for_sampling(model, str(opened.config.trainer.precision) if opened.config else "auto", device)
     return opened
 

@@ -11,9 +11,10 @@ from torch import nn
 
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
+from scoresteer.launch import pins
 from scoresteer.launch.config import Config
 from scoresteer.launch.loading import EXPORT_INDEX, Opened, open_model
-from scoresteer.networks.weights import digest
+from scoresteer.networks.identity import base_digest
 from scoresteer.records.run import Run
 
 
@@ -39,17 +40,25 @@ def source(config: Config) -> tuple[str, int | None]:
 
 
 def verify(config: Config, base: nn.Module, name: str | None) -> str:
-    """The base's digest, which must be the one that the config pins."""
-    if config.base_digest not in (None, found := digest(base.state_dict())):
-        raise UserError(
-            f"{name} is not the base that this model was trained on: its weights have the digest {found}, "
-            f"not {config.base_digest}. Put that base back, or give it as MODEL with --adapter or --guide."
-        )
-    return found
+    """Return the base's digest, which must be the one that the config pins, if it pins any."""
+    found = base_digest(base)
+    if config.base_digest is None:
+        return found
+    # Formats 1 and 2 pin the network's weights alone.
+    parts = ("weights", "schedule, autoencoder or text encoder")
+    for part, pinned, actual in zip(parts, config.base_digest.split("-"), found.split("-"), strict=False):
+        if pinned != actual:
+            raise UserError(
+                f"{name} is not the base that this model was trained on: it differs in its {part}, and has "
+                f"the digest {found}, not {config.base_digest}. Put that base back, or give it as MODEL with "
+                "--adapter or --guide."
+            )
+    return config.base_digest
 
 
 def open_base(config: Config) -> tuple[Opened, str]:
     """The base on the CPU, and its digest."""
+    pins.hold_revisions(config)
     try:
         opened = open_model(*source(config), torch.device("cpu"))
     except UserError as error:

@@ -1,5 +1,6 @@
 """The model card of an export."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,16 @@ from scoresteer.launch.config import Config
 from scoresteer.launch.loading import EXPORT_INDEX
 from scoresteer.records.result import Result
 from scoresteer.settings import finetuning
+
+
+def escaped(text: str) -> str:
+    """Return the text as Markdown that shows it as it is: markup and line breaks become character codes."""
+    return re.sub(r"[\\`*_\[\]<>&|#!~$\x00-\x1f\x7f-\x9f]", lambda match: f"&#{ord(match[0])};", text)
+
+
+def quoted(name: str) -> str:
+    """Return a name as Markdown: as code if it is a plain one, and otherwise escaped."""
+    return f"`{name}`" if re.fullmatch(r"[\w ./+=@-]+", name) else f'"{escaped(name)}"'
 
 
 def tuning_notes(config: Config) -> list[str]:
@@ -32,7 +43,7 @@ def adapter_notes(adapter: Any, loader: str | None) -> list[str]:
         )
     if isinstance(adapter, IPAdapter):
         vision = adapter.encoder.vision
-        encoder = f"`{Path(vision.name).name}` at {vision.side} pixels"
+        encoder = f"{quoted(Path(vision.name).name)} at {vision.side} pixels"
         notes.append(f"Its input is the embedding of the prompt image by {encoder}.\n")
     return notes
 
@@ -41,14 +52,14 @@ def _needs(index: dict[str, Any]) -> list[str]:
     """What the card says of the other models that this one is built on."""
     config, notes = index["config"], []
     if config.get("base"):
-        pinned = f", whose weights have the digest `{config['base_digest']}`" * bool(
-            config.get("base_digest")
+        step = f" at step {config['base_step']:,}" if config.get("base_step") else ""
+        digest = (
+            f", which has the digest {quoted(config['base_digest'])}" if config.get("base_digest") else ""
         )
-        notes.append(f"Its base is `{config['base']}`{pinned}.\n")
+        notes.append(f"Its base is {quoted(config['base'])}{step}{digest}.\n")
     if names := places.named(index):
-        notes.append(
-            f"It needs these folders, or links to them, seen from this one: `{'`, `'.join(names)}`.\n"
-        )
+        folders = ", ".join(map(quoted, names))
+        notes.append(f"It needs these folders, or links to them, seen from this one: {folders}.\n")
     return notes
 
 
@@ -62,7 +73,7 @@ def model_card(index: dict[str, Any], size: int, results: Sequence[Result], note
         f"# A scoresteer `{task}` model\n",
         f"{size:,} averaged weights after {index['step']:,} steps, for samples of shape "
         f"{'x'.join(map(str, signature['shape']))}, "
-        f"conditioned on {' and '.join(conditions) or 'nothing'}. "
+        f"conditioned on {' and '.join(map(quoted, conditions)) or 'nothing'}. "
         f"`{EXPORT_INDEX}` has the settings and class names.\n",
         f"```\nscoresteer sample THIS_FOLDER --out samples --n 64{option}\n```\n",
         *_needs(index),
@@ -72,7 +83,7 @@ def model_card(index: dict[str, Any], size: int, results: Sequence[Result], note
         table = columns(result)
         rows = [list(table), ["---"] * len(table), *zip(*table.values(), strict=True)]
         lines += [
-            *(f"| {' | '.join(row)} |" for row in rows),
-            f"\n{caption(result)} Scale: {result.convention}.\n",
+            *(f"| {' | '.join(map(escaped, row))} |" for row in rows),
+            f"\n{escaped(caption(result))} Scale: {escaped(result.convention)}.\n",
         ]
     return "\n".join(lines)

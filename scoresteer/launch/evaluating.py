@@ -12,7 +12,7 @@ from scoresteer.adapters.adapted import adapted_in
 from scoresteer.errors import UserError
 from scoresteer.evaluation.drawing import Variants
 from scoresteer.evaluation.grid import NO_IMAGES, Grid
-from scoresteer.evaluation.report import write_report
+from scoresteer.evaluation.report import check_report_is_ours, write_report
 from scoresteer.launch.adapting import open_stack
 from scoresteer.launch.data import open_data
 from scoresteer.launch.loading import Opened
@@ -42,11 +42,13 @@ def evaluate_model(
     run = Run(out) if out else opened.run
     if run is None:
         raise UserError(f"{name} is not a run, so give --out, a folder for the results.")
+    ranks.first(lambda: check_report_is_ours(run))
+    in_own_run = opened.run is not None and opened.run.path.resolve() == run.path.resolve()
     settings = (opened.config.evaluation if opened.config else Evaluation()).changed(changes)
     variants = variants_of(opened, how, device)
     sweep = variants.sweep(settings, None)
     grid = Grid(open_data(_real_data(opened, sweep.model, data)), settings, device)
-    result = grid(sweep, run.evaluations, opened.step, variants)
+    result = grid(sweep, run.evaluations, opened.step, variants, None if in_own_run else name)
     ranks.first(lambda: write_report(run))
     return result, run
 

@@ -1,5 +1,6 @@
 """A model to give away: its averaged weights, what rebuilds it, and how it scored."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from scoresteer.adapters.layouts import save_tensors, write_stock
 from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.launch import bases, places
-from scoresteer.launch.card import adapter_notes, model_card, tuning_notes
+from scoresteer.launch.card import adapter_notes, model_card, quoted, tuning_notes
 from scoresteer.launch.config import Config
 from scoresteer.launch.loading import (
     EXPORT_INDEX,
@@ -22,11 +23,13 @@ from scoresteer.launch.loading import (
     results_of,
     with_average,
 )
+from scoresteer.networks.identity import base_digest
 from scoresteer.networks.pretrained import Pipeline
-from scoresteer.networks.weights import digest
 from scoresteer.records.result import Result
 from scoresteer.records.run import FORMAT_VERSION
 from scoresteer.settings.adaptation import TASKS
+
+log = logging.getLogger(__name__)
 
 # They describe the owner's machines, and loading needs none of them.
 PRIVATE = ("data", "reward", "slurm", "wandb", "nightly", "checkpoint", "trainer")
@@ -35,19 +38,26 @@ SOLVING = {"steps", "sampler", "interval"}
 
 
 def write_export(
-    source: Path, step: int | None, out: Path, merge: bool = False, ema: float | None = None
+    source: Path,
+    step: int | None,
+    out: Path,
+    merge: bool = False,
+    ema: float | None = None,
+    with_base: bool = False,
 ) -> int:
     """Returns the step that was exported. A failure leaves nothing in `out` that would stop a second try."""
     before = set(out.glob("*"))
     try:
-        return _export(source, step, out, merge, ema, depth=1)
+        return _export(source, step, out, merge, ema, with_base, depth=1)
     except BaseException:
         for path in set(out.glob("*")) - before:
             (shutil.rmtree if path.is_dir() else Path.unlink)(path)
         raise
 
 
-def _export(source: Path, step: int | None, out: Path, merge: bool, ema: float | None, depth: int) -> int:
+def _export(
+    source: Path, step: int | None, out: Path, merge: bool, ema: float | None, with_base: bool, depth: int
+) -> int:
     """`depth` is 1 for the export itself, 2 for the base that it holds, and so on."""
     stored, run = read_stored(source, step)
     if stored is None:
@@ -73,12 +83,16 @@ def _export(source: Path, step: int | None, out: Path, merge: bool, ema: float |
         merged = _write_merged(adapter, config, out / "base", depth + 1)
         stored["config"] |= {"base": "./base", "base_step": None, "base_digest": merged}
         stored["config"]["lora"]["merged"] = True
-    elif config.base and bases.is_ours(config.base):  # nobody could get it from elsewhere
+    elif with_base:
+        if not (config.base and bases.is_ours(config.base)):
+            raise UserError(f"{source} has no base that is a run or an export, so leave out --with-base.")
         if adapter is None:  # a guide opens without its base, so that has not been verified
             bases.open_base(config)
         name, pinned = bases.source(config)
-        _export(Path(name), pinned, out / "base", False, None, depth + 1)
+        _export(Path(name), pinned, out / "base", False, None, False, depth + 1)
         stored["config"]["base"] = "./base"
+    elif config.base and bases.is_ours(config.base):
+        log.info("The export needs the base %s, and does not hold it. --with-base adds it.", config.base)
     notes = (
         adapter_notes(adapter, None if merge else write_stock(adapter, model.base, out)) if adapter else []
     )
@@ -91,6 +105,8 @@ def _write(
 ) -> None:
     config = {key: value for key, value in stored["config"].items() if key not in PRIVATE}
     config["model"] = trusted.keep(config["model"], out)
+    pins = config.get("pins", {})
+    config["pins"] = {key: pin for key, pin in pins.items() if not key.startswith("reward")}
     config["evaluation"] = config["evaluation"] | {"weights": None}
     config["trainer"] = {"precision": stored["config"]["trainer"]["precision"]}
     index = {"format_version": FORMAT_VERSION, "step": stored["step"], "signature": stored["signature"]}
@@ -106,7 +122,7 @@ def _write_merged(adapter: Any, config: Config, out: Path, depth: int) -> str:
     """The base with the adapter added to its weights, in the base's own layout. Returns its digest."""
     base, (stored, _) = bases.open_base(config)[0].model, read_stored(*bases.source(config))
     adapter.merge_into(base.network)
-    note = f"This is `{Path(str(config.base)).name}`, with a `{config.task}` run merged into its weights.\n"
+    note = f"This is {quoted(Path(str(config.base)).name)}, with a `{config.task}` run merged into its weights.\n"
     notes = [note, *tuning_notes(config)]
     if stored is None:
         _write_pipeline(Pipeline(str(config.base)), base.network, out, notes)
@@ -114,7 +130,7 @@ def _write_merged(adapter: Any, config: Config, out: Path, depth: int) -> str:
         stored["config"]["evaluation"] |= config.evaluation.model_dump(mode="json", include=SOLVING)
         stored["ema"] = {name: base.state_dict()[name] for name in stored["ema"]}
         _write(stored, out, depth, [], notes)
-    return digest(base.state_dict())
+    return base_digest(base)
 
 
 def _write_pipeline(pipeline: Pipeline, network: Any, out: Path, notes: list[str]) -> None:

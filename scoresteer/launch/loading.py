@@ -1,6 +1,7 @@
 """Opening a trained model: a run, one checkpoint, an export, or a pretrained diffusers model."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,11 +21,15 @@ from scoresteer.networks import checkpoints
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, trained_state
 from scoresteer.records.choosing import winner
+from scoresteer.records.ranking import on_own_data, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run, check_version
-from scoresteer.settings.evaluation import Sampling, no_such_average
+from scoresteer.records.watch import last_unhacked_step
+from scoresteer.settings.evaluation import Evaluation, Sampling, no_such_average
 from scoresteer.settings.model import Signature
 from scoresteer.steering.sweep import Sweep, cfg_sweep
+
+log = logging.getLogger(__name__)
 
 EXPORT_INDEX, EXPORT_WEIGHTS = "scoresteer.json", "model.safetensors"
 
@@ -56,18 +61,20 @@ class Opened:
     def sweep(self, settings: Sampling) -> Sweep:
         """The model's own kind of guidance."""
         if self.config is None:
-            return cfg_sweep(self.model, settings)
+            return replace(cfg_sweep(self.model, settings), reusable=True)
         return task_of(self.config).sweep(self.config, self.model, settings)
 
     def winner(self, sweep: Sweep, fixed: Mapping[str, Any]) -> dict[str, Any]:
         """The axes of the best evaluated cell of this kind of guidance, nearest to the `fixed` values."""
-        steps = (self.config.evaluation if self.config else Sampling()).steps
+        evaluation = self.config.evaluation if self.config else Evaluation()
         usual = {
-            "steps": steps,
+            "steps": evaluation.steps,
             "interval": sweep.method.get("interval"),
             "ema": next(iter(self.lengths), None),
         }
-        return winner(self.results, sweep.method, self.step, usual, self.lengths, fixed)
+        return winner(
+            self.results, sweep.method, self.step, evaluation.model_dump(), usual, self.lengths, fixed
+        )
 
 
 def load(
@@ -78,7 +85,8 @@ def load(
 ) -> Any:
     """The frozen model of a run, checkpoint file, export, diffusers folder or hub id, with averaged weights.
 
-    `step` picks a run's checkpoint, by default the newest. `device` is by default a GPU if there is one.
+    `step` picks a run's checkpoint, by default the newest that shows no reward hacking.
+    `device` is by default a GPU if there is one.
     `ema` picks the length of the average, by default the config's `ema.length`.
     """
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -95,7 +103,7 @@ def open_model(name: str | Path, step: int | None, device: torch.device, ema: fl
     # A run's present settings count over those that a checkpoint was saved with; the model's cannot differ.
     config = Config(**(run.describe() if run else stored)["config"])
     model = _built(config, stored, with_average(stored, ema)["ema"], device)
-    results = run.results() if run else [Result(**result) for result in stored.get("results", [])]
+    results = on_own_data(run) if run else [Result(**result) for result in stored.get("results", [])]
     kept = {"signature": stored["signature"], "averages": _averages(stored)}
     return Opened(model, config, stored["step"], run, results, kept)
 
@@ -128,7 +136,7 @@ def results_of(run: Run | None, stored: Mapping[str, Any]) -> list[Result]:
     if run is None:
         return []
     main, length = run.describe()["config"]["ema"]["length"], stored["config"]["ema"]["length"]
-    alike = (result for result in run.results() if result.step == stored["step"] and result.complete)
+    alike = (result for result in own_results(run) if result.step == stored["step"])
     return [result for result in alike if length in result.protocol.axes.get("ema", [main])]
 
 
@@ -136,6 +144,7 @@ def read_stored(name: str | Path, step: int | None) -> tuple[dict[str, Any] | No
     """The `step`, `config`, `signature` and `ema` of one of our models, and its run if it has one."""
     path, run = Path(name).expanduser(), Run(name)
     if run.identity.exists():
+        step = _before_hacking(run) if step is None else step
         if step is not None and step not in run.checkpoints():
             raise UserError(
                 f"{run.path} has no checkpoint at step {step}. It has: {list(run.checkpoints())}."
@@ -154,6 +163,23 @@ def read_stored(name: str | Path, step: int | None) -> tuple[dict[str, Any] | No
     else:
         raise UserError(f"{name} does not exist. Give a run, an export, a diffusers folder or a hub id.")
     return stored, run
+
+
+def _before_hacking(run: Run) -> int | None:
+    """Return the newest checkpoint that passed the checks for reward hacking, if the last check failed."""
+    passed = last_unhacked_step(run)
+    if passed is None or not run.checkpoints():
+        return None
+    newest = max(run.checkpoints())
+    step = max((step for step in run.checkpoints() if step <= passed), default=None)
+    if step is None:
+        raise UserError(
+            f"{run.path} shows signs of reward hacking, and has no checkpoint from before them; see "
+            f"{run.report}. Train with a lower finetuning.kl_budget, or take the hacked weights by their "
+            f"step: --step {newest}."
+        )
+    log.warning("%s shows signs of reward hacking, so this is step %d, not %d.", run.path, step, newest)
+    return step
 
 
 def _read_export(folder: Path) -> dict[str, Any]:

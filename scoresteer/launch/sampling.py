@@ -17,12 +17,14 @@ from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
 from scoresteer.evaluation.progress import carry_on, in_step
+from scoresteer.evaluation.shares import proportional_order
 from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.files import write_json
 from scoresteer.launch.adapting import PICTURES, open_stack, read_pictures
 from scoresteer.launch.loading import Opened
 from scoresteer.launch.steering import sweep_of
-from scoresteer.launch.writers import BATCH, as_npz, as_pngs
+from scoresteer.launch.writers import SHEET, SUMMARY, as_npz, as_pngs, check_unused, claimed
+from scoresteer.networks.identity import model_digest
 from scoresteer.networks.own import makes_arrays
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import to_pixels
@@ -53,8 +55,7 @@ def write_samples(
 
     `cell` has the scale, strength and ema, each of which is None if it is left open.
     """
-    if ranks.first(lambda: any((out / "images").glob("*")) or (out / BATCH).exists()):
-        raise UserError(f"{out} already holds files of samples. Choose another --out, or delete them.")
+    ranks.first(lambda: check_unused(out))
     opened = open_stack(name, step, device, adapters)
     sweep, settings, point = _settle(opened, cell, changes, how, device)
     scale, strength = point.scale, point.strength
@@ -67,6 +68,8 @@ def write_samples(
     elif strength != 1:
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
     choices = _choices(sweep, asked, scale, read_pictures(adapted, asked))
+    if "label" in choices and not asked["label"]:
+        choices["label"] = _labels_in_shares(opened, sweep, settings.n)
 
     summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
     summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
@@ -77,11 +80,11 @@ def write_samples(
     }
     if adapted:
         summary |= {"adapters": list(adapters), "strength": strength}
-    _draw(sweep, settings, summary, choices, out, npz)
-    if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
-        summary["figures"] = pooled(results)
-    if ranks.rank() == 0:
-        write_json(out / "samples.json", summary)
+    with claimed(out):
+        _draw(sweep, settings, summary, choices, out, npz)
+        if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
+            summary["figures"] = pooled(results)
+        ranks.first(lambda: write_json(out / SUMMARY, summary))
     return summary
 
 
@@ -103,7 +106,7 @@ def _draw(
 
     writer = as_pngs(draw, out, n)
     if arrays or npz:
-        job = repr([summary, digest(sweep.model.state_dict()), digest(choices), chunk, ranks.count()])
+        job = repr([summary, model_digest(sweep.model), digest(choices), chunk, ranks.count()])
         others = {}
         if "label" in choices:
             others = {
@@ -117,7 +120,11 @@ def _draw(
             if not arrays and index[0] < ON_SHEET:
                 shown.append(samples[index < ON_SHEET])
     if parts := [part for rank in ranks.gather(shown) for part in rank]:
-        _save_sheet(out / "sheet.png", torch.cat(parts), max(map(len, choices.values()), default=1))
+        images = torch.cat(parts)
+        period = max(map(len, choices.values()), default=1)
+        if choices.keys() == {"label"} and period == n:  # classes do not take turns, so group them
+            images = images[choices["label"][: len(images)].argsort(stable=True)]
+        _save_sheet(out / SHEET, images, period)
 
 
 def _settle(
@@ -174,6 +181,18 @@ def _choices(
             f"This model needs {' or '.join(takes)}; or give --scale 0 for unconditional samples."
         )
     return choices
+
+
+def _labels_in_shares(opened: Opened, sweep: Sweep, n: int) -> Tensor:
+    """Return labels for the samples to take in turn, in their shares of the training data if it is known."""
+    every = torch.arange(len(sweep.classes))
+    signature = opened.stored.get("signature", {})
+    known = dict(zip(signature.get("classes", ()), signature.get("class_counts", ()), strict=False))
+    counts = torch.tensor([known.get(name, 0) for name in sweep.classes])
+    if not counts.any():
+        return every
+    labels = proportional_order(counts, n)
+    return every if torch.equal(labels, torch.arange(n) % len(every)) else labels
 
 
 def _save_sheet(path: Path, images: Tensor, period: int) -> None:

@@ -72,7 +72,13 @@ def score_images(
             reference_count=count,
             n=n,
         )
-        given = found["features"], found["logits"], labels, features.knows_classes, _strata(labels)
+        given = (
+            found["features"],
+            found["logits"],
+            labels,
+            features.knows_classes,
+            _strata(labels, data and data.labels),
+        )
         about: dict[str, Any] = {
             "images": str(images),
             "shape": (channels, *size),
@@ -123,8 +129,9 @@ def _labels(path: Path, samples: Any, labels: Tensor, classes: list[str]) -> Ten
     names, folder = samples.info.classes, path.parent if path.name == "images" else path
     if (summary := folder / "samples.json").exists() and not names:
         written = json.loads(summary.read_bytes())
-        if (names := written.get("labels", [])) and written["n"] == len(labels):
-            labels = torch.arange(len(labels)) % len(names)
+        if written.get("labels") and written["n"] == len(labels):
+            names, turns = (part.tolist() for part in np.unique(written["labels"], return_inverse=True))
+            labels = torch.from_numpy(np.resize(turns, len(labels)))
     used = [names[label] for label in labels.unique().tolist() if label >= 0]
     try:
         known = class_indices(used, classes, path) if classes else {}
@@ -134,10 +141,19 @@ def _labels(path: Path, samples: Any, labels: Tensor, classes: list[str]) -> Ten
     return torch.tensor([*(known.get(name, -1) for name in names), -1])[labels]
 
 
-def _strata(labels: Tensor) -> Tensor:
-    """Equal counts show that classes were asked for in turn. Labels drawn at random add to the errors."""
-    counts = labels.unique(return_counts=True)[1]
-    return labels if counts.max() - counts.min() <= 1 else torch.zeros_like(labels)
+def _strata(labels: Tensor, real: Tensor | None) -> Tensor:
+    """Return the labels if their counts were fixed in advance. Labels drawn at random add to the errors.
+
+    Equal counts show that they were, and so do counts in the shares of the `real` labels.
+    """
+    classes, counts = labels.unique(return_counts=True)
+    if counts.max() - counts.min() <= 1:
+        return labels
+    if real is not None:
+        shares = (real + 1).bincount(minlength=int(classes.max()) + 2)[classes + 1] / len(real)
+        if (counts - len(labels) * shares).abs().max() < 2:
+            return labels
+    return torch.zeros_like(labels)
 
 
 def _published(path: Path) -> Statistics:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer import ranks, steering
+from scoresteer.adapters.adapted import adapted_in
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser, class_indices
 from scoresteer.errors import UserError
 from scoresteer.launch.loading import Opened, open_model, open_on_every_rank
+from scoresteer.networks.identity import code_digest, model_digest
 from scoresteer.networks.predictor import LogH, Predictor
-from scoresteer.networks.weights import digest
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.steering import METHODS, Steering, reward_parts
 from scoresteer.steering.guide import Steered
@@ -62,8 +63,14 @@ def _guide(model: Any, name: str, task: str) -> Any:
 
 def sweep_of(opened: Opened, how: Steering | None, settings: Sampling, device: torch.device) -> Sweep:
     """The model's own guidance, or else the method asked for. Every rank must call it."""
-    if how is None:
-        return opened.sweep(settings)
+    sweep = opened.sweep(settings) if how is None else _steered(opened, how, settings, device)
+    adapted = adapted_in(sweep.model)
+    if adapted and adapted.origin:
+        return replace(sweep, method=sweep.method | {"adapters": adapted.origin})
+    return sweep
+
+
+def _steered(opened: Opened, how: Steering, settings: Sampling, device: torch.device) -> Sweep:
     base, guide = as_denoiser(opened.model, "MODEL"), None
     if how.guide:
         task = {"autoguidance": "dsm", "universal": "predictor", "doob": "learned-h"}.get(
@@ -79,7 +86,9 @@ def sweep_of(opened: Opened, how: Steering | None, settings: Sampling, device: t
 def _identity(how: Steering, guide: nn.Module) -> dict[str, str]:
     """The guide's name and a hash of its weights and files, so that no result outlives a change to them."""
     before, words, after = reward_parts(str(how.reward or how.guide))
-    sha = hashlib.sha256(digest(guide.state_dict()).encode())
+    sha = hashlib.sha256(model_digest(guide).encode())
+    if isinstance(guide, Reward):
+        sha.update(code_digest(guide.function).encode())
     for path in (Path(word).expanduser() for word in words if how.reward):
         sha.update(path.read_bytes() if path.is_file() else b"")
     return {
@@ -118,7 +127,7 @@ def steered_sweep(base: Denoiser, guide: Any, how: Steering, settings: Sampling)
         {"name": name} | options,
         CONVENTIONS.get(name, TILT),
     )
-    return replace(sweep, usual=METHODS[how.method].scales[1], results=results)
+    return replace(sweep, usual=METHODS[how.method].scales[1], results=results, reusable=True)
 
 
 def _by_guidance(base: Denoiser, guide: Any, how: Steering, settings: Sampling) -> tuple[Denoiser, Any]:

@@ -4,19 +4,54 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
+import filelock
 import numpy as np
 import torch
 from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.datamodules.npz import write_batch
+from scoresteer.errors import UserError
 from scoresteer.evaluation.sheets import to_image
 from scoresteer.files import atomic
 
 BATCH = "samples.npz"
+SHEET = "sheet.png"
+SUMMARY = "samples.json"
 Draw = Callable[[Tensor], Tensor]  # indices -> their samples, on the CPU
+
+
+def check_unused(out: Path) -> None:
+    """Refuse a folder in which `sample` would replace a file."""
+    if out.is_file():
+        raise UserError(f"--out {out} is a file. Give a folder.")
+    taken = [path for path in (out / BATCH, out / SHEET, out / SUMMARY) if path.exists()]
+    if taken := taken or list(islice(out.glob("images/*"), 1)):
+        raise UserError(f"{out} already holds files of samples, such as {taken[0]}. Choose another --out.")
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Be the only job that writes samples to `out`. Every rank must enter."""
+    lock = filelock.FileLock(out / ".sample.lock", timeout=0)
+
+    def claim() -> None:
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"Another `sample` job is writing {out}. Choose another --out.") from None
+        check_unused(out)
+
+    try:
+        ranks.first(claim)
+        yield
+        if lock.is_locked:  # from here on, the summary keeps other jobs out
+            Path(lock.lock_file).unlink(missing_ok=True)
+    finally:
+        lock.release()
 
 
 @contextmanager

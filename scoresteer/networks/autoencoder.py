@@ -1,12 +1,11 @@
 """The frozen VAE of a latent diffusion model (Rombach et al., 2022)."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
 from scoresteer.errors import UserError, require
 from scoresteer.networks.frozen import Frozen
+from scoresteer.networks.hub import address
 
 DECODED_AT_ONCE = 2**14  # latent positions: 16 images of 256 pixels, whose activations take gigabytes
 
@@ -20,11 +19,12 @@ class Autoencoder(Frozen):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         diffusers = require("diffusers", "pretrained")
-        parts = [self.name] if Path(self.name).is_absolute() else self.name.split("/", 2)
+        root, subfolder, revision = address(self.name)
         with self.loading("autoencoder"):
             self.vae, report = diffusers.AutoencoderKL.from_pretrained(
-                "/".join(parts[:2]),
-                subfolder="".join(parts[2:]) or None,
+                root,
+                subfolder=subfolder or None,
+                revision=revision,
                 use_safetensors=True,
                 output_loading_info=True,
             )

@@ -24,6 +24,7 @@ class Latent(Model):
     """A `Model` around a network that is already there."""
 
     network: Any
+    usual_scale: float  # of CFG: the default of the family's pipeline in diffusers
 
     def __init__(self, network: Any, schedule: Discrete, prediction: str, signature: Signature) -> None:
         NetworkDenoiser.__init__(self, network, signature.shape, schedule, prediction, signature.classes)
@@ -32,6 +33,8 @@ class Latent(Model):
 
 class DiT(Latent):
     """A `DiTTransformer2DModel`. The last row of its class table is the null class."""
+
+    usual_scale = 4.0
 
     def __init__(self, network: Any, schedule: Discrete, prediction: str, vae: str, names: Any) -> None:
         config = network.config
@@ -52,6 +55,7 @@ class StableDiffusion(Latent):
     """The U-Net of Stable Diffusion 1.x or 2.x. Its null condition is the empty caption."""
 
     empty: Tensor
+    usual_scale = 7.5
 
     def __init__(self, network: Any, schedule: Discrete, prediction: str, vae: str, text: str) -> None:
         config, empty = network.config, TextEncoder(text).states([""])

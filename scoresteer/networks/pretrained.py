@@ -12,6 +12,7 @@ from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser, check_label
 from scoresteer.diffusion.schedules import Discrete
 from scoresteer.errors import UserError, require
 from scoresteer.networks.frozen import canonical
+from scoresteer.networks.hub import address
 from scoresteer.networks.latent import DiT, StableDiffusion, timesteps
 from scoresteer.networks.winograd import accelerate
 
@@ -100,7 +101,7 @@ class Pipeline:
 def _download(name: str) -> Path:
     hub = require("huggingface_hub", "pretrained")
     try:
-        return Path(hub.snapshot_download(name, **FILES))
+        return Path(hub.snapshot_download(name, revision=address(name).revision, **FILES))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name} is no run, export or diffusers folder, and the Hugging Face hub did not supply it "

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from scoresteer.errors import require
 from scoresteer.networks.frozen import Frozen
+from scoresteer.networks.hub import address
 from scoresteer.settings.data import TEXT_LENGTH
 
 
@@ -30,17 +31,18 @@ class TextEncoder(Frozen):
         root, folder, words = (
             (str(path.parent), path.name, "tokenizer") if self.unmasked else (self.name, "", "")
         )
+        source = {"revision": address(root).revision, "trust_remote_code": False}
         with self.loading("text encoder"):
-            config = transformers.AutoConfig.from_pretrained(root, subfolder=folder, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(root, subfolder=folder, **source)
             known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
             kind = transformers.AutoModelForTextEncoding if known else transformers.AutoModel
             model = kind.from_pretrained(
-                root, subfolder=folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
+                root, subfolder=folder, use_safetensors=True, dtype=torch.float32, **source
             )
             both = model.config.is_encoder_decoder and not known
             self.model = model.get_encoder() if both else getattr(model, "text_model", model)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                root, subfolder=words, padding_side="right", trust_remote_code=False
+                root, subfolder=words, padding_side="right", **source
             )
             self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
             self.dim: int = config.get_text_config().hidden_size

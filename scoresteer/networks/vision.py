@@ -6,6 +6,7 @@ from torch.nn.functional import interpolate
 
 from scoresteer.errors import UserError, require
 from scoresteer.networks.frozen import Frozen
+from scoresteer.networks.hub import address
 
 # The image towers of two-tower models, by the start of their type's name, and the output that embeds.
 TOWERS = {
@@ -26,20 +27,21 @@ class Vision(Frozen):
     def __init__(self, name: str, loader: str | None = None, output: str = "pooler_output") -> None:
         super().__init__(name)
         transformers = require("transformers", "pretrained")
+        source = {"revision": address(self.name).revision, "trust_remote_code": False}
         with self.loading("vision model"):
             if loader is None:
-                kind = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False).model_type
+                kind = transformers.AutoConfig.from_pretrained(self.name, **source).model_type
                 loader, output = TOWERS.get(kind.partition("_")[0], ("AutoModel", output))
             self.model, report = getattr(transformers, loader).from_pretrained(
                 self.name,
                 use_safetensors=True,
-                trust_remote_code=False,
                 output_loading_info=True,
                 dtype=torch.float32,
+                **source,
             )
             if not all(key.startswith("pooler.") for key in report["missing_keys"]):
                 raise ValueError(f"it has no trained weights for its {output}")
-            processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+            processor = transformers.AutoImageProcessor.from_pretrained(self.name, **source)
         if timm := getattr(processor, "data_config", None):
             mean, std, self.side = timm["mean"], timm["std"], timm["input_size"][-1]
         else:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from scoresteer.records.ranking import authority
 from scoresteer.records.result import Cell, Result, standing
 
 Entry = tuple[Result, Cell]
@@ -13,22 +14,26 @@ def winner(
     results: Sequence[Result],
     method: dict[str, Any],
     step: int,
+    evaluation: Mapping[str, Any],
     usual: Mapping[str, Any],
     lengths: Sequence[float],
     fixed: Mapping[str, Any],
 ) -> dict[str, Any]:
     """The scale, the strength and each tried axis of the best cell that is nearest to the `fixed` values.
 
-    Results whose figures compare are pooled, and the pool nearest to `step` with the largest n counts. One
-    that never tried the `usual` steps, interval and ema comes last: its best may be worse than those.
+    Results whose figures compare are pooled. Of the pools with the most `authority` under the config's
+    `evaluation`, the one nearest to `step` with the largest n counts. One that never tried the `usual` steps,
+    interval and ema comes last: its best may be worse than those. Scale 0 ignores what the user asks for, so
+    it is never chosen for them.
     """
     pools: dict[tuple[Any, ...], list[Entry]] = {}
     for result in results:
         p = result.protocol
         own = method | ({"interval": None} if "interval" in p.axes else {})
         if result.complete and p.method == json.loads(json.dumps(own)):
-            key = result.step, p.features_digest, p.reference, p.reference_count, p.n, p.sampler
-            for cell in (cell for cell in result.cells if cell.ema in (None, *lengths)):
+            key = result.step, p.features_digest, p.reference, p.reference_count, p.n, p.sampler, p.shares
+            cells = [cell for cell in result.cells if cell.ema in (None, *lengths)]
+            for cell in (cell for cell in cells if cell.scale or fixed.get("scale") == 0):
                 pools.setdefault(key, []).append((result, cell))
 
     def is_usual(result: Result, cell: Cell) -> bool:
@@ -37,7 +42,8 @@ def winner(
 
     def preference(pool: list[Entry]) -> tuple[float, ...]:
         result, tried = pool[-1][0], any(is_usual(*entry) for entry in pool)
-        return abs(result.step - step), not tried, -result.protocol.n, -result.updated
+        lacking = [-value for value in authority(result, evaluation)]
+        return *lacking, abs(result.step - step), not tried, -result.protocol.n, -result.updated
 
     def mismatch(result: Result, cell: Cell) -> list[float]:
         own = cell.point._asdict() | {

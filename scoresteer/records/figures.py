@@ -1,11 +1,40 @@
 """The figures of one set of images, and what decides whether two sets' figures compare."""
 
+import math
 from statistics import NormalDist
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
 Z95 = NormalDist().inv_cdf(0.975)  # standard errors to either side of a 95% interval
 FIGURES = ("distance", "kid", "precision", "recall", "score", "agreement")
+SHARES = ("precision", "recall", "agreement")
+RANGES = dict.fromkeys(SHARES, (0.0, 1.0)) | {
+    "distance": (0.0, math.inf),
+    "score": (1.0, math.inf),
+    "control error": (0.0, 1.0),
+    "prompt similarity": (-1.0, 1.0),
+}
+
+
+def interval(figure: str, value: float, error: float) -> tuple[float, float]:
+    """Return the 95% interval of a figure with this standard error, within the values that it can take."""
+    lowest, highest = RANGES.get(figure.partition("_")[0], (-math.inf, math.inf))
+    return max(value - Z95 * error, min(lowest, value)), min(value + Z95 * error, max(highest, value))
+
+
+def with_interval(figure: str, value: float, error: float | None, digits: int = 2) -> str:
+    """Return `value ± margin`, or `value (low to high)` where the figure's range cuts the interval short."""
+    factor, unit = (100, "%") if figure in SHARES else (1, "")
+
+    def shown(number: float) -> str:
+        return f"{factor * number:.{digits}f}"
+
+    if error is None:
+        return shown(value) + unit
+    low, high = interval(figure, value, error)
+    if (low, high) == (value - Z95 * error, value + Z95 * error):
+        return f"{shown(value)} ± {shown(Z95 * error)}{unit}"
+    return f"{shown(value)}{unit} ({shown(low)} to {shown(high)})"
 
 
 class Record(BaseModel):
@@ -64,7 +93,7 @@ class Scores(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ci95(self) -> dict[str, tuple[float, float]]:
-        return {name: (x - Z95 * e, x + Z95 * e) for name, (x, e) in self.figures.items() if e is not None}
+        return {name: interval(name, x, e) for name, (x, e) in self.figures.items() if e is not None}
 
 
 class Scored(Scores):

@@ -62,6 +62,7 @@ class Protocol(Basis):
         default={}
     )  # the steps, intervals and averages tried; in a search, every axis
     search: bool = False
+    classes: list[str] = Field(default=[])  # those of the reference, if the model knows only some
     # The shares in which classes were asked for: the reference's, or equal ones, as up to format 2.
     shares: Literal["reference", "equal"] = "equal"
 

@@ -80,6 +80,7 @@ class Signature(Section):
     shape: tuple[PositiveInt, ...]
     image_shape: tuple[PositiveInt, ...] = ()
     classes: tuple[str, ...] = ()
+    class_counts: tuple[NonNegativeInt, ...] = ()  # in the training data; formats 1 and 2 lack them
     conditions: tuple[str, ...] = ()
     vector_dim: NonNegativeInt = 0
     text_dim: NonNegativeInt = 0
@@ -92,7 +93,7 @@ class Signature(Section):
     @classmethod
     def of(cls, info: Any) -> Self:
         """The signature for a data module's `info`."""
-        return cls(**{name: getattr(info, name) for name in cls.model_fields})
+        return cls(**{name: getattr(info, name) for name in cls.model_fields if hasattr(info, name)})
 
     @property
     def labels(self) -> tuple[str, ...]:

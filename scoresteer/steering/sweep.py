@@ -9,6 +9,7 @@ from torch import Tensor
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import sample
+from scoresteer.networks.latent import Latent
 from scoresteer.records.result import CFG_CONVENTION
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.cfg import CFG
@@ -28,6 +29,9 @@ class Sweep:
     only: float | None = None  # the one strength worth trying, if it has no effect
     usual: float = 1.0  # the strength to use until a grid has found the best
     results: Sequence[Result] = ()  # what `generate` has learned so far, for methods that estimate Z
+    # Whether `model` and `method` tell all that decides the samples, so that stored figures may stand in for
+    # new ones. Code that is made up in Python can change unseen.
+    reusable: bool = False
 
 
 def guided_by(guide: Callable[[float], Denoiser], settings: Sampling, solver: Any = None) -> Generate:
@@ -48,4 +52,5 @@ def cfg_sweep(model: Denoiser, settings: Sampling) -> Sweep:
     generate = guided_by(lambda scale: CFG(model, scale, settings.interval), settings)
     method = {"name": "cfg", "interval": settings.interval}
     only = None if model.conditions else 1.0
-    return Sweep(model, generate, model.conditions, model.classes, method, CFG_CONVENTION, only)
+    usual = next((part.usual_scale for part in model.modules() if isinstance(part, Latent)), 1.0)
+    return Sweep(model, generate, model.conditions, model.classes, method, CFG_CONVENTION, only, usual)

@@ -12,6 +12,7 @@ from PIL import Image
 import scoresteer as ss
 from scoresteer.launch.exporting import write_export
 from scoresteer.networks import checkpoints
+from scoresteer.networks.identity import base_digest
 from scoresteer.networks.weights import digest, trained_state
 from scoresteer.records.run import Run
 from tests.adapters.helpers import TASKS, adapt, adapt_arguments, assert_names_no_path, inputs
@@ -47,7 +48,7 @@ def test_a_resumed_run_is_identical_and_holds_only_the_adapter(task, runs, tmp_p
     for part in ("weights", "ema", "optimizer"):
         assert all(name.startswith("adapters.") or ".lora_" in name for name in stored[part])
     base = ss.load(stored["config"]["base"])
-    assert (stored["config"]["base_step"], stored["config"]["base_digest"]) == (12, digest(base.state_dict()))
+    assert (stored["config"]["base_step"], stored["config"]["base_digest"]) == (12, base_digest(base))
 
 
 def test_training_leaves_the_base_bit_identical(pipelines, captioned, clip):

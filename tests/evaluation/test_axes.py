@@ -149,7 +149,9 @@ class Tinted:
     def __init__(self, tiny_shards, tiny_run, tint=0.2, **settings):
         self.settings = Evaluation(features="classifier", batch_size=200, **settings)
         self.grid = Grid(ss.ShardDataModule(tiny_shards), self.settings, torch.device("cpu"))
-        self.sweep = replace(cfg_sweep(ss.load(tiny_run.path), self.settings), generate=self.generate)
+        self.sweep = replace(
+            cfg_sweep(ss.load(tiny_run.path), self.settings), generate=self.generate, reusable=True
+        )
         images, labels = self.grid.data.images(torch.arange(72))
         self.images = torch.stack([images[labels == k][:20] for k in range(3)]) / 127.5 - 1
         self.tint, self.asked, self.patience = tint, [], float("inf")

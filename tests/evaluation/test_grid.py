@@ -27,7 +27,7 @@ def grid(tiny_shards):
     return Grid(ss.ShardDataModule(tiny_shards), SETTINGS, torch.device("cpu"))
 
 
-def test_a_perfect_generator_wins_from_exactly_n_balanced_requests(grid, tiny_run, tmp_path):
+def test_a_perfect_generator_wins_from_exactly_n_requests(grid, tiny_run, tmp_path):
     images, labels = grid.data.images(torch.arange(72))
     by_class, asked = [images[labels == k] / 127.5 - 1 for k in range(3)], {0: [], 1: []}
 
@@ -39,19 +39,23 @@ def test_a_perfect_generator_wins_from_exactly_n_balanced_requests(grid, tiny_ru
         )
 
     result = grid(replace(cfg_sweep(ss.load(tiny_run.path), SETTINGS), generate=generate), tmp_path)
-    assert asked[0] == asked[1] == [(i, i % 3) for i in range(72)]
+    assert asked[0] == asked[1] and [i for i, _ in asked[0]] == list(range(72))
+    assert sorted(label for _, label in asked[0]) == sorted(labels.tolist())
     collapsed, perfect = result.cells
     assert result.best is perfect and perfect.distance < 0.02 * collapsed.distance
-    assert (collapsed.agreement, perfect.agreement) == pytest.approx((1 / 3, 1))
+    assert (collapsed.agreement, perfect.agreement) == pytest.approx((len(by_class[0]) / 72, 1))
     assert collapsed.score == pytest.approx(1, abs=0.01) and perfect.score > 2
     sheet = np.asarray(Image.open(result.sheet(tmp_path, perfect.point)))
     assert sheet.reshape(3, -1, 3).mean(1).argmax(1).tolist() == [0, 1, 2] and result.rows == CLASSES
 
 
 def test_cells_are_kept_only_for_the_same_weights(grid, tiny_run, tmp_path):
-    first = grid(cfg_sweep(ss.load(tiny_run.path, step=8), SETTINGS), tmp_path)
-    assert grid(cfg_sweep(ss.load(tiny_run.path, step=8), SETTINGS), tmp_path) == first
-    assert figures(grid(cfg_sweep(ss.load(tiny_run.path), SETTINGS), tmp_path)) != figures(first)
+    def scored(step):
+        return grid(replace(cfg_sweep(ss.load(tiny_run.path, step=step), SETTINGS), reusable=True), tmp_path)
+
+    first = scored(8)
+    assert scored(8) == first
+    assert figures(scored(12)) != figures(first)
 
 
 def test_evaluate_agrees_with_the_callback_at_any_batch_size(tiny_run, tmp_path):

@@ -73,7 +73,7 @@ def test_halving_takes_at_most_a_third_of_the_samples_even_among_equals(cells):
     distances = {Point(k): Estimate(1e-3 * k, noise[k]) for k in range(cells)}
     alive, drawn = list(distances), {}
     while max(drawn.values(), default=0) < 10_000:
-        drawn |= dict.fromkeys(alive, next_size(len(alive), max(drawn.values(), default=0), 10_000, 10))
+        drawn |= dict.fromkeys(alive, next_size(len(alive), max(drawn.values(), default=0), 10_000))
         alive = survivors({point: distances[point] for point in alive})
     assert alive == [Point(0)] and sum(drawn.values()) <= cells * 10_000 / 3
 
@@ -85,10 +85,9 @@ def test_the_base_and_the_hopeless_are_dropped():
     assert survivors(distances) == [Point(1), Point(2)]
 
 
-def test_every_round_has_every_class_equally_often():
-    assert [
-        next_size(cells, size, 10_500, 1000) for cells, size in [(7, 0), (3, 2000), (2, 4000), (1, 8000)]
-    ] == [2000, 4000, 8000, 10_500]
+def test_the_last_round_has_all_the_samples():
+    rounds = [(7, 0), (3, 1312), (2, 2625), (1, 5250)]
+    assert [next_size(cells, size, 10_500) for cells, size in rounds] == [1312, 2625, 5250, 10_500]
 
 
 @pytest.mark.parametrize("size", [40, 80, 160])

@@ -15,10 +15,13 @@ def export(
     step: Step = None,
     ema: Ema = None,
     merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA to its base's weights.")] = False,
+    with_base: Annotated[
+        bool, typer.Option("--with-base", help="Also export the run that an adapter or guide was trained on.")
+    ] = False,
 ) -> None:
     """Write a run's averaged weights as safetensors, with a model card."""
-    if any(out.glob("*")):
+    if out.is_file() or any(out.glob("*")):
         raise UserError(f"{out} already holds files. Choose a new or empty --out.")
     from scoresteer.launch.exporting import write_export
 
-    print(f"Exported step {write_export(run, step, out, merge, ema):,} to {out}.")
+    print(f"Exported step {write_export(run, step, out, merge, ema, with_base):,} to {out}.")

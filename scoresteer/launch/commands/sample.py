@@ -20,7 +20,8 @@ def sample(
     out: Annotated[Path, typer.Option(help="Gets images/, sheet.png and samples.json.")],
     n: Annotated[int | None, shared.option(Sampling, "n")] = None,
     label: Annotated[
-        list[str] | None, typer.Option(help="A class name or index. By default, all in turn.")
+        list[str] | None,
+        typer.Option(help="A class name or index. By default all, in their shares of the data."),
     ] = None,
     prompt: Annotated[list[str] | None, typer.Option(help="A caption. Several are used in turn.")] = None,
     vector: Annotated[list[str] | None, typer.Option(help="Numbers with commas between them.")] = None,
@@ -35,7 +36,8 @@ def sample(
         float | None, typer.Option(help="Multiplies every adapter's effect; 0 is the base.")
     ] = None,
     scale: Annotated[
-        float | None, typer.Option(help="Guidance scale. By default the best found, or 1.")
+        float | None,
+        typer.Option(help="Guidance scale. By default the best found, or the model's usual one."),
     ] = None,
     method: shared.Method = None,
     reward: shared.Reward = None,

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from scoresteer import ranks
+from scoresteer.launch import pins
 from scoresteer.launch.config import Config
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
@@ -39,6 +40,8 @@ def task_of(config: Config) -> Task:
 
 def prepared(config: Config, run: Run) -> Config:
     """The config, completed by the task's `prepare(config, run)` if it has one. Every rank must call it."""
+    config = ranks.first(lambda: pins.starting(config, run))
+    pins.hold_revisions(config)
     prepare = getattr(task_of(config), "prepare", None)
     return prepare(config, run) if prepare else config
 
@@ -55,6 +58,8 @@ def data_of(config: Config) -> Any:
 
 def build_model(config: Config, signature: Signature) -> nn.Module:
     """The same initial weights on every rank, leaving the caller's random generator as it was."""
+    pins.hold_revisions(config)
+    pins.verify_encoders(config, signature)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(config.seed)
         return task_of(config).build(config, signature)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from scoresteer.launch.config import Config
+from scoresteer.networks.latent import Latent
 from scoresteer.networks.model import Model
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
@@ -24,7 +25,8 @@ def objective(config: Config, model: Model, **options: Any) -> "Objective":
 
 
 def sweep(config: Config, model: Model, settings: Sampling) -> Sweep:
-    guided = cfg_sweep(model, settings)
-    return (
-        guided if config.loss.condition_dropout else replace(guided, only=1.0)
-    )  # no null branch was trained
+    guided = replace(cfg_sweep(model, settings), reusable=True)
+    pretrained_null = any(isinstance(part, Latent) for part in model.modules())
+    if config.loss.condition_dropout or pretrained_null:
+        return guided
+    return replace(guided, only=1.0)  # no null branch was trained

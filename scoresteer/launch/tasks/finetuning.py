@@ -10,7 +10,7 @@ import torch
 from scoresteer import ranks
 from scoresteer.adapters import Adapted
 from scoresteer.errors import UserError
-from scoresteer.files import atomic
+from scoresteer.launch import pins
 from scoresteer.launch.bases import open_base, pin
 from scoresteer.launch.config import Config
 from scoresteer.launch.steering import open_reward
@@ -46,9 +46,7 @@ def prepare(config: Config, run: Run) -> Config:
             changes = {"features": "dinov2", "weights": "facebook/dinov2-small"}
     else:
         config = adaptation.prepare(config, run)
-    config = ranks.first(lambda: _suited_to_base(config, changes))
-    ranks.first(lambda: _pin_reward(str(config.reward), run))
-    return config
+    return ranks.first(lambda: _suited_to_base(config, changes))
 
 
 def _suited_to_base(config: Config, changes: dict[str, Any]) -> Config:
@@ -68,21 +66,6 @@ def _suited_to_base(config: Config, changes: dict[str, Any]) -> Config:
     finetuning = config.finetuning.model_copy(update={"scale": scale})
     evaluation = config.evaluation.model_copy(update=changes)
     return config.model_copy(update={"finetuning": finetuning, "evaluation": evaluation})
-
-
-def _pin_reward(reward: str, run: Run) -> None:
-    """Keep a copy of the reward's code, which is never run, and refuse to go on with other code."""
-    file, copy = Path(reward.rpartition(":")[0]), run.path / FOLDER / "reward.py"
-    if file.suffix != ".py" or not file.is_file():
-        return
-    if not (run.checkpoints() and copy.exists()):
-        with atomic(copy) as kept:
-            kept.write(file.read_bytes())
-    elif file.read_bytes().splitlines() != copy.read_bytes().splitlines():
-        raise UserError(
-            f"{file} has changed since this run began. Restore it from {copy}, or choose a new --out. If the "
-            "reward's values are the same as before, delete that copy."
-        )
 
 
 def prompts(config: Config) -> Any:
@@ -110,7 +93,7 @@ def prompts(config: Config) -> Any:
 def objective(config: Config, model: Adapted, **options: Any) -> "Objective":
     from scoresteer.lightning_modules import adjoint, ddpo, draft
 
-    reward = ranks.leading(lambda: open_reward(str(config.reward), torch.device("cpu")))
+    reward = ranks.leading(lambda: open_reward(pins.reward_of(config), torch.device("cpu")))
     options |= {"finetuning": config.finetuning}
     if config.task == "ddpo":
         return ddpo.DDPO(model, reward, config.ddpo, **options)
@@ -126,5 +109,6 @@ def watch(config: Config, run: Run, on_check: Callable[[], None]) -> "RewardWatc
 
 
 def sweep(config: Config, model: Adapted, settings: Sampling) -> Sweep:
-    guided, scale = cfg_sweep(model, settings), config.finetuning.scale
-    return replace(guided, usual=scale) if scale else replace(guided, only=1.0)
+    guided = replace(cfg_sweep(model, settings), reusable=True)
+    scale = config.finetuning.scale
+    return replace(guided, usual=scale) if scale else replace(guided, only=1.0, usual=1.0)

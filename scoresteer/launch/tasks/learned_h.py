@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from scoresteer.launch import pins
 from scoresteer.launch.config import Config
 from scoresteer.launch.steering import open_reward
 from scoresteer.launch.tasks import guides
@@ -29,7 +30,7 @@ def build(config: Config, signature: Signature) -> LogH:
 def objective(config: Config, model: LogH, **options: Any) -> "Objective":
     from scoresteer.lightning_modules.learned_h import LearnedH
 
-    reward = open_reward(str(config.reward), torch.device("cpu"))
+    reward = open_reward(pins.reward_of(config), torch.device("cpu"))
     reward = as_event(reward) if config.h.event else reward
     return LearnedH(
         model, reward, config.h.temperature, base_of(config).decode, times=config.loss.times, **options

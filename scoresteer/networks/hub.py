@@ -1,0 +1,89 @@
+"""Where a pretrained model's files lie, and which revision of a Hugging Face repository is meant."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from scoresteer.errors import require
+from scoresteer.files import cache_dir, write_text
+
+# Encoders load on first use, wherever that is, so the revisions that a run pins are held for the process.
+_revisions: dict[str, str] = {}
+
+
+class Address(NamedTuple):
+    """The arguments by which the hub's clients find a model."""
+
+    root: str  # a folder or a repository
+    subfolder: str
+    revision: str | None
+
+
+def hold(revisions: Iterable[str]) -> None:
+    """From now on, load each repository of these `owner/name@commit` at that commit."""
+    for revision in revisions:
+        repository, _, commit = revision.rpartition("@")
+        _revisions[repository] = commit
+
+
+def address(name: str) -> Address:
+    """Return the address of a folder, of `owner/name`, or of `owner/name/subfolder`."""
+    if Path(name).is_absolute() or Path(name).is_dir():
+        return Address(name, "", None)
+    parts = name.split("/")
+    repository = "/".join(parts[:2])
+    return Address(repository, "/".join(parts[2:]), _revisions.get(repository))
+
+
+def local_folder(name: str) -> Path | None:
+    """Return the folder that holds the model's files, or None if it has not been downloaded."""
+    if Path(name).is_absolute() or Path(name).is_dir():
+        return Path(name) if Path(name).is_dir() else None
+    root, subfolder, revision = address(name)
+    hub = require("huggingface_hub", "pretrained")
+    for file in ("config.json", "model_index.json"):
+        try:
+            found = hub.try_to_load_from_cache(root, str(Path(subfolder, file)), revision=revision)
+        except ValueError:  # it is no hub id
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def revision_of(name: str) -> str | None:
+    """Return `owner/name@commit` of a downloaded hub model, and None for a folder."""
+    folder = local_folder(name)
+    if folder is None or Path(name).is_dir():
+        return None
+    root, subfolder, _ = address(name)
+    return f"{root}@{folder.parts[-1 - len(Path(subfolder).parts)]}"
+
+
+def files_digest(name: str) -> str | None:
+    """Return a hash of the model's weight files and latent scaling, or None if they are not here."""
+    folder = local_folder(name)
+    if folder is None:
+        return None
+    # Half-precision and other variants, such as `model.fp16.safetensors`, are not loaded.
+    weights = [path for path in sorted(folder.glob("*.safetensors")) if len(path.suffixes) == 1]
+    if not weights:
+        return None
+    config = json.loads((folder / "config.json").read_bytes())
+    described = [config.get("scaling_factor"), config.get("shift_factor"), *map(file_digest, weights)]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """Return the file's SHA-256. It is remembered for as long as the file keeps its size and its times."""
+    status = path.stat()
+    stamp = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    known = cache_dir("digests") / hashlib.sha256(stamp.encode()).hexdigest()
+    found = known.read_text("ascii", "replace") if known.exists() else ""
+    if found[:64] * 2 != found or not found:  # it is stored twice, so that damage shows
+        with path.open("rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest() * 2
+        write_text(known, found)
+    return found[:64]

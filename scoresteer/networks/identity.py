@@ -1,0 +1,81 @@
+"""Hashes of everything that decides a model's samples."""
+
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from scoresteer.diffusion.denoiser import NetworkDenoiser
+from scoresteer.networks.hub import files_digest
+from scoresteer.networks.latent import Latent
+from scoresteer.networks.model import Model
+from scoresteer.networks.weights import digest
+
+
+def short_hash(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _encoders(model: Model) -> list[str | None]:
+    names = (model.signature.autoencoder, model.signature.text_encoder)
+    return [files_digest(name) if name else None for name in names]
+
+
+def _process(model: NetworkDenoiser) -> list[str]:
+    """Describe the forward process and the prediction. Three digits hide the rounding of other machines."""
+    times = model.schedule.t_max * torch.linspace(0.2, 1, 5, dtype=torch.float64)
+    levels = [f"{level:.3g}" for level in model.schedule.level(times).tolist()]
+    return [model.prediction, f"{model.schedule.t_max:g}", *levels]
+
+
+def base_digest(base: nn.Module) -> str:
+    """Return `WEIGHTS-REST`: the hashes of a base's network, and of its schedule, prediction and encoders.
+
+    It stays the same on other machines and under other versions of the libraries. The encoders of one of our
+    own models are left to that model's own pins.
+    """
+    process = _process(base) if isinstance(base, NetworkDenoiser) else None
+    encoders = _encoders(base) if isinstance(base, Latent) else None
+    return f"{digest(base.state_dict())}-{short_hash(process, encoders)}"
+
+
+def model_digest(model: nn.Module) -> str:
+    """Return a hash of the weights, and of the settings and encoders of every network in the model."""
+    described: list[object] = [digest(model.state_dict())]
+    for part in model.modules():
+        if isinstance(part, NetworkDenoiser):
+            config = getattr(part.network, "config", None)
+            public = (
+                [item for item in config.items() if item[0][0] != "_"] if isinstance(config, dict) else []
+            )
+            described += [_process(part), part.shape, part.classes, sorted(public)]
+        if isinstance(part, Model):
+            _ = part.autoencoder  # it may still have to be downloaded
+            described += _encoders(part)
+    return short_hash(*described)
+
+
+def code_digest(function: Callable[..., object]) -> str:
+    """Return a hash of the user's own modules that the function's file imports, directly or not."""
+    installed = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    body = function if inspect.isfunction(function) else getattr(function, "forward", function.__call__)  # type: ignore[operator]
+    namespaces = [getattr(body, "__globals__", {})]
+    sources: dict[str, bytes] = {}
+    while namespaces:
+        for value in list(namespaces.pop().values()):
+            module = (
+                value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
+            )
+            file = getattr(module, "__file__", None)
+            if not module or not file or module.__name__ in sources:
+                continue
+            if not file.startswith(installed) and module.__name__.partition(".")[0] != "scoresteer":
+                sources[module.__name__] = Path(file).read_bytes()
+                namespaces.append(vars(module))
+    return short_hash(sorted(sources.items()))
