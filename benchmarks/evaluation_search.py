@@ -13,6 +13,7 @@ from common import report
 from judging import DEVICE, SCALES, demo
 
 from scoresteer.evaluation.grid import Grid
+from scoresteer.evaluation.requests import requests
 from scoresteer.settings.evaluation import Evaluation
 
 N, STEPS = 800, 8
@@ -22,7 +23,8 @@ opened, data = demo()
 def both(seed):
     settings = Evaluation(n=N, steps=STEPS, scales=SCALES, features="classifier", seed=seed)
     sweep, index, asked = opened.sweep(settings), torch.arange(N), []
-    samples = {scale: sweep.generate(scale, index, index % len(sweep.classes)) for scale in SCALES}
+    labels = requests(data, ("label",), N).labels
+    samples = {scale: sweep.generate(scale, index, labels) for scale in SCALES}
 
     def generate(scale, index, condition):
         asked[-1] += len(index)

@@ -122,7 +122,8 @@ def _write_merged(adapter: Any, config: Config, out: Path, depth: int) -> str:
     """The base with the adapter added to its weights, in the base's own layout. Returns its digest."""
     base, (stored, _) = bases.open_base(config)[0].model, read_stored(*bases.source(config))
     adapter.merge_into(base.network)
-    note = f"This is {quoted(Path(str(config.base)).name)}, with a `{config.task}` run merged into its weights.\n"
+    name = quoted(Path(str(config.base)).name)
+    note = f"This is {name}, with a `{config.task}` run merged into its weights.\n"
     notes = [note, *tuning_notes(config)]
     if stored is None:
         _write_pipeline(Pipeline(str(config.base)), base.network, out, notes)

@@ -94,7 +94,7 @@ def test_a_predictor_that_trains_on_does_not_change_the_reward(tiny_run, tmp_pat
 
 def test_a_reward_whose_image_has_changed_is_refused(tiny_run, tmp_path):
     base = shutil.copytree(tiny_run.path, tmp_path / "base")
-    Image.new("L", (12, 8), 255).save(tmp_path / "mask.png")
+    Image.linear_gradient("L").resize((12, 8)).save(tmp_path / "mask.png")
     Image.new("RGB", (12, 8), "red").save(tmp_path / "goal.png")
     reward = f"reward=inpaint:{tmp_path}/goal.png,{tmp_path}/mask.png"
     command = ["train", "learned-h", "--out", tmp_path / "h", f"base={base}", reward, *JOB]

@@ -170,7 +170,7 @@ class Tinted:
 def test_a_search_finds_the_grids_winner_and_draws_no_sample_twice(tiny_shards, tiny_run, tmp_path):
     full = Tinted(tiny_shards, tiny_run, n=840, scales=range(7))(tmp_path)
     search = Tinted(tiny_shards, tiny_run, n=840, scales=range(7), search=True)
-    search.patience = 800  # it is stopped once, in its second round
+    search.patience = 7 * 105  # it is stopped once, after its first round
     with pytest.raises(KeyboardInterrupt):
         search(tmp_path)
     search.patience = float("inf")

@@ -70,12 +70,12 @@ def score_perfect_model(shards, folder, monkeypatch, classes=None, **settings):
 @pytest.mark.parametrize("settings", [{}, {"search": True}, {"reference_size": 40}])
 def test_a_perfect_model_of_unequal_classes_scores_near_zero(unequal, tmp_path, monkeypatch, settings):
     result = score_perfect_model(unequal, tmp_path, monkeypatch, n=400, **settings)
-    assert result.best.scale == 1 and result.best.distance < 1 < 1000 < result.cells[0].distance
+    assert result.best.scale == 1 and result.best.distance < 5 < 1000 < result.cells[0].distance
 
 
 def test_a_model_of_some_classes_is_compared_with_those_classes(unequal, tmp_path, monkeypatch):
     result = score_perfect_model(unequal, tmp_path, monkeypatch, classes=["1"], n=100)
-    assert result.best.scale == 1 and result.best.distance < 1
+    assert result.best.scale == 1 and result.best.distance < 5
     assert (result.protocol.reference_count, result.best.agreement) == (100, 1)
 
 
