@@ -85,10 +85,9 @@ class RewardWatch(EachStep):
         assert self.features is not None
         self.asked, self.real, self.checked = self.requests(module.model), None, trainer.global_step - 1
         if not isinstance(self.data, Prompts):
-            count = min(self.settings.reference_size or self.data.info.count, self.data.info.count)
-            self.real = reference(self.data, self.features, count, vote)
+            self.real = reference(self.data, self.features, self.settings.reference_size, vote)
         self.protocol = self.settings.model_dump(include={"steps", "sampler", "seed", "n", "reference_size"})
-        self.protocol["features"] = self.features.digest
+        self.protocol |= {"features": self.features.digest, "shares": "reference"}
         for old in Check.readable_in(self.out) if trainer.is_global_zero else ():
             if old.step > trainer.global_step or old.protocol != self.protocol:
                 old.delete(self.out)
@@ -115,7 +114,7 @@ class RewardWatch(EachStep):
             labels = class_indices(data.words, model.classes) if named else torch.tensor([-1])
             return Requests(labels[torch.arange(n) // 2 % len(labels)], lambda i: data.read(model, i // 2))
         wanted = tuple(name for name in model.conditions if name in data.info.conditions)
-        single = requests(data, wanted, (n + 1) // 2)
+        single = requests(data, wanted, (n + 1) // 2, self.settings.reference_size)
         return Requests(single.labels[torch.arange(n) // 2], lambda index: single.condition(index // 2))
 
     def check(self, trainer: Trainer, module: Finetuning, step: int) -> None:

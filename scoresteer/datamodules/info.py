@@ -25,6 +25,7 @@ class DataInfo:
     vector_dim: int
     fingerprint: str  # Of the training samples and `image_shape`, wherever they lie.
     image_shape: tuple[int, ...] = ()  # Of pixels: (C, H, W).
+    class_counts: tuple[int, ...] = ()  # Of training images.
     text_dim: int = 0
     text_length: int = 0
     control_channels: int = 0
@@ -87,6 +88,7 @@ def summarise(catalog: Catalog, settings: Data, validation_count: int) -> DataIn
         image_shape=image_shape,
         shape=shape,
         classes=list(manifest.classes),
+        class_counts=tuple(manifest.class_counts),
         conditions=conditions,
         vector_dim=manifest.vector_dim if "vector" in conditions else 0,
         text_dim=dim,

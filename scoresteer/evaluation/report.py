@@ -16,7 +16,6 @@ from scoresteer.records.run import Run
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.writing import as_yaml
 
-MARK = " · scoresteer</title>".encode()
 MOST_SHEETS = 12  # of the best cells: each is megabytes when the images are large
 
 
@@ -24,10 +23,8 @@ def check_report_is_ours(run: Run) -> None:
     """Refuse a folder in which the report would replace a file of the user's own."""
     if run.path.is_file():
         raise UserError(f"--out {run.path} is a file. Give a folder.")
-    if run.report.exists() and not run.identity.exists() and MARK not in run.report.read_bytes():
-        raise UserError(
-            f"{run.path} holds a {run.report.name} that would be overwritten. Choose another --out."
-        )
+    if not run.exists():
+        run.refuse_foreign(run.report)
 
 
 def write_report(run: Run) -> None:
@@ -39,7 +36,7 @@ def write_report(run: Run) -> None:
 
 def _page(run: Run) -> str:
     # A folder of results alone may hold the user's own config.yaml and metrics.jsonl.
-    config = without_secrets(run.describe()["config"]) if run.identity.exists() else None
+    config = without_secrets(run.describe()["config"]) if run.exists() else None
     own = own_results(run)
     first = headline(own, config["evaluation"]) if config else None
     histories = defaultdict(list)
@@ -74,7 +71,7 @@ def _subject(result: Result, run: Run) -> str:
         return f"{result.model}. "
     if "adapters" in result.protocol.method:
         return "With stacked adapters. "
-    if run.identity.exists() and result.protocol.reference != run.describe()["data"]:
+    if run.exists() and result.protocol.reference != run.describe()["data"]:
         return "Against other data. "
     return ""
 

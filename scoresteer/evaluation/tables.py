@@ -11,6 +11,7 @@ from rich.text import Text
 
 from scoresteer.records.figures import FIGURES, SHARES, Z95, Basis, Scored, Scores, with_interval
 from scoresteer.records.result import Cell, Result
+from scoresteer.terminal import printable
 
 GAP = "behind the best"
 WIDTH = 80  # of a terminal
@@ -106,7 +107,7 @@ def caption(result: Result) -> str:
 def _table(entries: Columns, bold: int | None = None, title: str | None = None) -> Table:
     table = Table(title=title, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in entries:
-        table.add_column(Text(heading), justify="right", overflow="fold")
+        table.add_column(Text(printable(heading)), justify="right", overflow="fold")
     for k, row in enumerate(zip(*entries.values(), strict=True)):
         table.add_row(*row, style="bold" if k == bold else None)
     return table
@@ -129,7 +130,7 @@ def terminal_table(result: Result) -> Group:
     tables = [_table(ranking, best, f"Step {result.step:,}"), *(_table(part, best) for part in others)]
     return Group(
         *(Padding(table, (0, 0, 1, 0), expand=False) for table in tables),
-        Text(caption(result), "dim"),
+        Text(printable(caption(result)), "dim"),
         Text(verdict(result), "bold"),
     )
 

@@ -105,7 +105,7 @@ def _checkpoint_to_resume(run: Run, config: Config, signature: Signature) -> dic
     if not run.checkpoints():
         return {}
     checkpoint = newest_sound(run)[1]
-    if Signature(**checkpoint["signature"]) != signature:
+    if not Signature(**checkpoint["signature"]).fits(signature):
         raise UserError(
             f"{run.path} was trained on data of another shape, classes or encoders. Choose a new --out."
         )

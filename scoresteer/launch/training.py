@@ -20,7 +20,7 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.progress import console
 from scoresteer.evaluation.report import write_report
 from scoresteer.evaluation.tables import terminal_table
-from scoresteer.launch import slurm
+from scoresteer.launch import pins, slurm
 from scoresteer.launch.cluster import Layout
 from scoresteer.launch.config import Config
 from scoresteer.launch.failures import explain
@@ -48,6 +48,7 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
     model = ranks.leading(lambda: build_model(config, signature))
     options = {key: getattr(config, key) for key in ("seed", "optimizer", "ema", "execution")}
     module = task.objective(config, model, **options)
+    config = ranks.first(partial(pins.completed, config, signature))
 
     def publish(result: Result) -> None:
         write_report(run)

@@ -13,10 +13,10 @@ def on_own_data(run: Run) -> list[Result]:
 
     A run that trained without images has only other data to be scored against, so there any data counts.
     """
-    if not run.identity.exists():
+    if not run.exists():
         return []
     identity = run.describe()
-    any_data = without_images(identity["config"]["data"]["path"])
+    any_data = identity["data"] is None or without_images(identity["config"]["data"]["path"])
     finished = [result for result in run.results() if result.complete and result.model is None]
     return [result for result in finished if any_data or result.protocol.reference == identity["data"]]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from scoresteer.errors import UserError
-from scoresteer.records.result import Record
+from scoresteer.records.figures import Z95, Record
 from scoresteer.records.run import Run, check_version
 
 log = logging.getLogger(__name__)
@@ -74,12 +74,19 @@ class Check(Record):
         """The diversity, as a share of the base's."""
         return self.diversity / (base.diversity or 1.0)
 
+    def _has_lost_agreement(self, base: Self) -> bool:
+        """Return whether label agreement fell too far, and by more than so few samples could by chance."""
+        if self.agreement is None or base.agreement is None:
+            return False
+        variance = sum(share * (1 - share) for share in (self.agreement, base.agreement)) / self.n
+        return base.agreement - self.agreement > max(MOST_AGREEMENT_LOST, Z95 * variance**0.5)
+
     def symptoms(self, base: Self) -> list[str]:
         """The signs of reward hacking, in words."""
         found = []
         if self.variety(base) < LEAST_DIVERSITY:
             found.append(f"diversity is {self.variety(base):.0%} of the base's")
-        if (base.agreement or 0) - (self.agreement or 0) > MOST_AGREEMENT_LOST:
+        if self._has_lost_agreement(base):
             found.append(f"label agreement fell from {base.agreement:.0%} to {self.agreement:.0%}")
         if self.distance - base.distance > MOST_DRIFT * base.diversity:
             found.append(f"the distance from {self.against} grew by more than that between two samples")

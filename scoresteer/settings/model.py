@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from scoresteer.settings.section import Section
+from scoresteer.terminal import printable
 
 
 class Transformer(Section):
@@ -79,7 +80,7 @@ class Signature(Section):
 
     shape: tuple[PositiveInt, ...]
     image_shape: tuple[PositiveInt, ...] = ()
-    classes: tuple[str, ...] = ()
+    classes: tuple[Annotated[str, AfterValidator(printable)], ...] = ()
     class_counts: tuple[NonNegativeInt, ...] = ()  # in the training data; formats 1 and 2 lack them
     conditions: tuple[str, ...] = ()
     vector_dim: NonNegativeInt = 0
@@ -93,7 +94,11 @@ class Signature(Section):
     @classmethod
     def of(cls, info: Any) -> Self:
         """The signature for a data module's `info`."""
-        return cls(**{name: getattr(info, name) for name in cls.model_fields if hasattr(info, name)})
+        return cls(**{name: getattr(info, name) for name in cls.model_fields})
+
+    def fits(self, other: Self) -> bool:
+        """Return whether the two describe the same model."""
+        return self.model_copy(update={"class_counts": other.class_counts}) == other
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings import adaptation
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.job import Trainer
+from scoresteer.terminal import printable
 
 
 def sample(
@@ -77,4 +78,4 @@ def sample(
         what, seen = ("images", "sheet.png") if (out / "sheet.png").exists() else ("samples", "samples.npz")
         done = f"Wrote {summary['n']:,} {what} at scale {summary['cell']}; see {out / seen}."
         done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())
-        print(jsonlib.dumps(summary, indent=2) if json else done)
+        print(jsonlib.dumps(summary, indent=2) if json else printable(done))

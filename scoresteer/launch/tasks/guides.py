@@ -9,6 +9,7 @@ from scoresteer.launch import bases
 from scoresteer.launch.config import Config
 from scoresteer.launch.loading import open_on_every_rank
 from scoresteer.launch.steering import as_denoiser, steered_sweep
+from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.predictor import Encoder, Predictor
 from scoresteer.records.run import Run
 from scoresteer.settings.evaluation import Sampling
@@ -52,4 +53,5 @@ def guiding(method: str, config: Config, guide: Predictor, settings: Sampling) -
         raise UserError(f"This guide always samples by {needed}, not by {settings.sampler}.")
     base = open_on_every_rank(*bases.source(config), guide.bias.device).model
     bases.verify(config, base, config.base)
+    prepare_for_sampling(base, str(config.trainer.precision), guide.bias.device)
     return steered_sweep(base, guide, Steering.model_validate({"method": method, "guide": "own"}), settings)
