@@ -14,7 +14,6 @@ from scoresteer.records.run import Run
 FILES = ("run.json", "config.yaml", "metrics.jsonl", "metrics.stale", trusted.KEPT)
 FOLDERS = ("checkpoints", "evaluations", "nightly", watch.FOLDER)
 REWARD_COPIES = ("reward.py", "predictor.pt")
-RESERVED = ".scoresteer"  # in rewards/, says that the copies there are ours
 
 
 def check_folder_is_free(run: Run, config: Config) -> None:
@@ -24,7 +23,6 @@ def check_folder_is_free(run: Run, config: Config) -> None:
             f"{run.path} is no run, but holds {taken[0].relative_to(run.path)}, which a run would overwrite. "
             "Move that, or choose another --out."
         )
-    _reserve_rewards(run, config)
 
 
 def _taken(run: Run, config: Config) -> list[Path]:
@@ -38,8 +36,7 @@ def _taken(run: Run, config: Config) -> list[Path]:
         paths += [run.nightly / "job.sh", run.nightly / "history.json"]
         if not contents.is_ours(run.status):
             paths.append(run.status)
-    if not (rewards / RESERVED).exists():
-        paths += [rewards / name for name in REWARD_COPIES]
+    paths += [rewards / name for name in REWARD_COPIES]
     if not _is_base(run.path / "base.pt", config):
         paths.append(run.path / "base.pt")
     return [path for path in paths if os.path.lexists(path)]
@@ -51,14 +48,3 @@ def _is_base(path: Path, config: Config) -> bool:
         return False
     sources = [Path(config.base), *Run(config.base).checkpoints().values()]
     return any(source.is_file() and filecmp.cmp(source, path) for source in sources)
-
-
-def _reserve_rewards(run: Run, config: Config) -> None:
-    """Mark rewards/ as ours if the job will copy its reward there, which it does before its run begins."""
-    if config.reward is None:
-        return
-    code = Path(config.reward.rpartition(":")[0])
-    if (code.suffix == ".py" and code.is_file()) or Run(config.reward).exists():
-        folder = run.path / watch.FOLDER
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / RESERVED).touch()

@@ -18,7 +18,9 @@ from scoresteer.settings.model import Signature
 from scoresteer.settings.steering import reward_parts
 
 REVISION = "_revision"
-REWARD_COPY = "reward_copy"
+PREDICTOR = "reward_checkpoint"
+CODE_COPY = f"{FOLDER}/reward.py"  # it is only compared, and never run
+PREDICTOR_COPY = f"{FOLDER}/predictor.pt"  # the predictor's own run may train on
 
 
 def hold_revisions(config: Config) -> None:
@@ -33,15 +35,15 @@ def starting(config: Config, run: Run) -> Config:
     else:
         pins = {key: value for key, value in config.pins.items() if key.endswith(REVISION)}
     if config.reward:
-        _keep_reward_code(config.reward, run)
+        _check_reward_code(config.reward, run)
         if Run(config.reward).identity.exists():
-            pins = pins | {REWARD_COPY: str(_keep_predictor(Run(config.reward), run))}
+            pins = pins | {PREDICTOR: str(_predictor_checkpoint(Run(config.reward), run))}
     return config.model_copy(update={"pins": pins})
 
 
 def reward_of(config: Config) -> str:
     """Return the name under which the pinned reward opens."""
-    return config.pins.get(REWARD_COPY, str(config.reward))
+    return config.pins.get(PREDICTOR, str(config.reward))
 
 
 def _encoders(config: Config, signature: Signature) -> dict[str, str]:
@@ -69,7 +71,7 @@ def completed(config: Config, signature: Signature) -> Config:
     found = {role: hub.files_digest(name) for role, name in models.items()}
     if config.base:
         models["base"] = config.base
-    if config.reward and REWARD_COPY not in config.pins:
+    if config.reward and PREDICTOR not in config.pins:
         found["reward"] = _reward_digest(config.reward)
         if config.pins.get("reward", found["reward"]) != found["reward"]:
             raise UserError(
@@ -95,25 +97,37 @@ def _reward_digest(reward: str) -> str:
     return short_hash(digests)
 
 
-def _keep_predictor(predictor: Run, run: Run) -> Path:
-    """Return the run's own copy of the predictor's checkpoint, as the predictor may train on."""
-    copy = run.path / FOLDER / "predictor.pt"
-    if not (run.checkpoints() and copy.exists()):
-        with checkpoints.newest_sound(predictor)[0].open("rb") as original, atomic(copy) as file:
-            shutil.copyfileobj(original, file)
-    return copy
+def keep_reward(config: Config, run: Run) -> None:
+    """Copy the reward's code or its predictor's checkpoint into the run, unless it resumes with a copy."""
+    originals = {CODE_COPY: _reward_file(config.reward or ""), PREDICTOR_COPY: config.pins.get(PREDICTOR)}
+    for name, original in originals.items():
+        if original and not _resumes_with(run, name):
+            with Path(original).open("rb") as source, atomic(run.path / name) as copy:
+                shutil.copyfileobj(source, copy)
 
 
-def _keep_reward_code(reward: str, run: Run) -> None:
-    """Keep a copy of the reward's code, which is never run, and refuse to resume with other code."""
+def _resumes_with(run: Run, name: str) -> bool:
+    return bool(run.checkpoints()) and (run.path / name).exists()
+
+
+def _predictor_checkpoint(predictor: Run, run: Run) -> Path:
+    if _resumes_with(run, PREDICTOR_COPY):
+        return run.path / PREDICTOR_COPY
+    return checkpoints.newest_sound(predictor)[0]
+
+
+def _reward_file(reward: str) -> Path | None:
     file = Path(reward.rpartition(":")[0])
-    copy = run.path / FOLDER / "reward.py"
-    if file.suffix != ".py" or not file.is_file():
+    return file if file.suffix == ".py" and file.is_file() else None
+
+
+def _check_reward_code(reward: str, run: Run) -> None:
+    """Refuse to resume with other code than the run began with."""
+    file = _reward_file(reward)
+    if file is None or not _resumes_with(run, CODE_COPY):
         return
-    if not (run.checkpoints() and copy.exists()):
-        with atomic(copy) as kept:
-            kept.write(file.read_bytes())
-    elif file.read_bytes().splitlines() != copy.read_bytes().splitlines():
+    copy = run.path / CODE_COPY
+    if file.read_bytes().splitlines() != copy.read_bytes().splitlines():
         raise UserError(
             f"{file} has changed since this run began. Restore it from {copy}, or choose a new --out. If the "
             "reward's values are the same as before, delete that copy."

@@ -118,6 +118,7 @@ def _claim(
         run.hold()
         stack.enter_context(run.locked("train"))
         checkpoint.update(take_over(run, config, signature, fingerprint))
+        pins.keep_reward(config, run)
         return checkpoint.get("step")
 
     step = ranks.first(claim)

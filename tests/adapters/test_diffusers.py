@@ -120,7 +120,8 @@ def test_a_recipient_puts_the_bases_autoencoder_beside_the_export(
     pipelines, captioned, tmp_path, monkeypatch
 ):
     options = f"data.autoencoder={pipelines / 'dit/vae'}", "trainer.max_steps=1", "evaluation.every=0"
-    model, folder = exported("lora", train(captioned, tmp_path / "base", *options).path, captioned, tmp_path)
+    model, _ = exported("lora", train(captioned, tmp_path / "base", *options).path, captioned, tmp_path)
+    cli("export", tmp_path / "run", "--out", folder := tmp_path / "whole", "--with-base")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "their state"))
     assert "`../dit/vae`" in (folder / "README.md").read_text()
     shutil.copytree(pipelines / "dit/vae", tmp_path / "dit/vae")

@@ -152,7 +152,7 @@ def test_the_base_is_pinned(run_copy, tiny_shards, tmp_path):
 def test_an_export_holds_a_base_that_is_a_run(run_copy, tmp_path):
     run = adapt("adapter", run_copy.path, tmp_path / "run", "evaluation.every=4")
     expected = images(tmp_path / "before", run.path)
-    cli("export", run.path, "--out", tmp_path / "export")
+    cli("export", run.path, "--out", tmp_path / "export", "--with-base")
     assert_names_no_path(tmp_path / "export", tmp_path.parent)
     shutil.rmtree(run_copy.path)
     assert images(tmp_path / "after", (tmp_path / "export").rename(tmp_path / "moved")) == expected

@@ -71,7 +71,8 @@ def test_two_ranks_write_and_score_the_same_batch(tiny_run, tmp_path):
     batch = np.load(tmp_path / "npz" / "samples.npz")
     written = np.stack([Image.open(path) for path in sorted(tmp_path.glob("png/images/*"))])
     assert np.abs(batch["arr_0"].astype(int) - written).max() <= 1 and batch["arr_0"].dtype == np.uint8
-    assert batch["arr_1"].tolist() == [0, 1, 2, 0, 1, 2, 0] and not list(tmp_path.glob("npz/.*"))
+    labels = json.loads((tmp_path / "png" / "samples.json").read_text())["labels"]
+    assert batch["classes"][batch["arr_1"]].tolist() == labels and not list(tmp_path.glob("npz/.*"))
     shared = spawn("score", tmp_path / "npz", tiny_run.path, "--json", "--devices", 2).stdout
     assert Scored(**json.loads(shared)).figures == close(score(tmp_path / "npz", tiny_run.path).figures)
 

@@ -124,11 +124,12 @@ def test_the_report_and_wandb_show_the_figures_together(tuned):
 
 def test_each_sign_of_hacking_is_named(tuned):
     first = Check.all_in(tuned.path / FOLDER)[0]
-    base = first.model_copy(update={"diversity": 10, "agreement": 0.9, "distance": 5})
+    base = first.model_copy(update={"diversity": 10, "agreement": 0.9, "distance": 5, "n": 400})
     assert base.symptoms(base) == []
     for key, value in {"diversity": 4, "agreement": 0.7, "distance": 16}.items():
         [symptom] = base.model_copy(update={key: value}).symptoms(base)
         assert key in symptom
+    assert base.model_copy(update={"agreement": 0.7, "n": 10}).symptoms(base) == []  # it could be chance
 
 
 def test_every_weight_can_train_and_be_merged(base, red, tmp_path):

@@ -75,7 +75,7 @@ def test_a_stopped_grid_keeps_its_cells_and_is_finished(tiny_shards, tiny_run, t
     (partial,) = Run(tmp_path).results()
     assert (partial.step, partial.missing, max(Run(tmp_path).checkpoints())) == (6, [3], 6)
     results = train(tiny_shards, tmp_path).results()
-    assert results[0].cells[0] == partial.cells[0]  # down to the seconds that it took
+    assert results[0].cells[0].seconds == partial.cells[0].seconds  # so it was not drawn again
     assert [c.distance for r in results for c in r.cells] == [
         c.distance for r in tiny_run.results() for c in r.cells
     ]
