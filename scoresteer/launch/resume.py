@@ -80,15 +80,16 @@ def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) 
     for partial in run.path.glob("checkpoints/.*.partial"):  # first, as the disk may be full of them
         partial.unlink()
     versions = {name: metadata.version(name) for name in PACKAGES}
+    stored = without_secrets(config.plain())
     run.update_identity(
         format_version=FORMAT_VERSION,
         versions={"python": platform.python_version()} | versions,
         data=fingerprint,
         signature=signature.model_dump(mode="json"),
-        config=without_secrets(config.plain()),
+        config=stored,
         has_saved=step > 0,
     )
-    write_text(run.config, config.yaml())
+    write_text(run.config, Config(**stored).yaml())
     if not step:  # a resume must not overwrite the code that the run began with
         trusted.keep(config.plain()["model"], run.path)
     _set_aside_after(run, step)

@@ -101,7 +101,7 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
                     "If it was moved, resume it there with --out."
                 ) from error
             with suppress(OSError):  # it must not hide the first error
-                _report(run, state="failed", error=explain(error) or str(error))
+                _report(run, state="failed", step=trainer.global_step, error=explain(error) or str(error))
             raise
         _report(run, state="finished", step=trainer.global_step, seconds_left=0)
     return grid.result

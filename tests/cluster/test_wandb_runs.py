@@ -1,5 +1,6 @@
 """Which W&B run a job writes to, what reaches it, and a server that goes away."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 from scoresteer.callbacks import mirror
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Wandb
-from tests.support import cli, spawn, train, wait_for, wandb_records
+from tests.support import cli, files_of, spawn, train, train_arguments, wait_for, wandb_records
 from tests.wandb_server import WandbServer
 
 pytestmark = pytest.mark.xdist_group("wandb")
@@ -92,6 +93,39 @@ def test_another_mount_of_a_run_is_no_copy(tiny_shards, tmp_path):
         assert resumed_id(tiny_shards, mount / "run") == first
     finally:
         subprocess.run(["umount", "--lazy", mount], check=True)
+
+
+def holding(secret, run):
+    """Return the files that hold the secret, apart from the job's own in slurm/."""
+    files = files_of(run.path).items()
+    return [name for name, content in files if secret.encode() in content and not name.startswith("slurm/")]
+
+
+def test_no_token_reaches_wandb_or_a_checkpoint(tiny_shards, tmp_path):
+    git = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@b"]
+    remote = "https://s3cret:x-oauth-basic@example.invalid/a.git"
+    for command in (["init"], ["commit", "--allow-empty", "-m", "a"], ["remote", "add", "origin", remote]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    job = train_arguments(tiny_shards, tmp_path / "run", *QUICK, "slurm.setup=[export TOKEN=s3cret]")
+    spawn(*job, cwd=tmp_path, env=os.environ | {"SLURM_JWT": "s3cret", "SLURM_EXPORT_ENV": "TOKEN=s3cret"})
+    run = Run(tmp_path / "run")
+    assert wandb_ids(run) and holding("s3cret", run) == []
+
+
+@pytest.mark.parametrize("command", ["nightly", "train"])
+def test_the_setup_lines_of_an_old_run_go_no_further(tiny_shards, run_copy, command):
+    identity = run_copy.describe()
+    identity["config"]["slurm"]["setup"] = ["export TOKEN=s3cret"]
+    identity["config"]["wandb"]["mode"] = "offline"
+    run_copy.identity.write_text(json.dumps(identity))
+    run_copy.config.write_text(json.dumps(identity["config"]))
+    if command == "nightly":
+        cli("nightly", run_copy.path, "--now")
+        assert not any(name.startswith("wandb") for name in holding("s3cret", run_copy))
+    else:
+        cli("train", run_copy.config, "--out", run_copy.path, "trainer.max_steps=13")
+        assert holding("s3cret", run_copy) == []
+    assert wandb_ids(run_copy)
 
 
 def test_an_offline_alert_is_not_delivered(run_copy):
