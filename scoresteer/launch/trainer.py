@@ -3,6 +3,7 @@
 import inspect
 import logging
 import warnings
+from functools import reduce
 from typing import Any
 
 import pytorch_lightning as pl
@@ -67,13 +68,27 @@ def make_trainer(
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"trainer: {error}") from error
     loop = trainer.fit_loop.epoch_loop
-    loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
-    loop.batch_progress.total.ready = step * accumulate
+    _replace(loop, "automatic_optimization.optim_progress.optimizer.step.total.completed", step)
+    _replace(loop, "batch_progress.total.ready", step * accumulate)
     # Lightning's SIGTERM handler talks to other ranks in the middle of a step, which can deadlock, and its
     # check for that signal makes the host wait for the device at every batch. `Preemption` does both jobs.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    _replace(trainer, "_signal_connector.register_signal_handlers", lambda: None)
+    _replace(loop, "_broadcast_sigterm_tensor", lambda: None)
     return trainer
+
+
+def _replace(root: object, path: str, value: object) -> None:
+    """Set the attribute at a dotted path. Setting one that Lightning had renamed would do nothing, unseen."""
+    *owners, name = path.split(".")
+    try:
+        owner = reduce(getattr, owners, root)
+        getattr(owner, name)
+    except AttributeError:
+        raise UserError(
+            f"pytorch-lightning {pl.__version__} has no {path}, which scoresteer needs to stop and resume "
+            "safely. Install scoresteer again with pip, which picks a version that fits."
+        ) from None
+    setattr(owner, name, value)
 
 
 def _strategy(settings: Trainer, layout: Layout) -> Strategy:
