@@ -71,7 +71,9 @@ def commands(side, n):
     yield "score", f"score photos shards --features classifier --size {side}"
     for task in (*TASKS, *TUNING):
         reward = "reward=reward.py:red" if task in ("learned-h", *TUNING) else ""
-        short = "trainer.max_steps=2 finetuning.steps=4 ddpo.group=2" if task in TUNING else ""
+        short = "trainer.max_steps=2 finetuning.steps=4" if task in TUNING else ""
+        if task == "ddpo":
+            short += " ddpo.group=2"
         yield f"train {task}", f"train {task} --out {task} base=base {job} {reward} {short}"
     for method, options in METHODS.items():
         yield f"sample {method}", f"sample base --out by-{method} {draw} --method {method} {options}"

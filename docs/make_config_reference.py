@@ -6,6 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from scoresteer.launch.config import Config
 from scoresteer.settings.section import Section
+from scoresteer.settings.tasks import TASK_KEYS
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """# Config reference
@@ -13,6 +14,13 @@ INTRODUCTION = """# Config reference
 Set a key in a YAML file, or as `section.key=value` after the config's name. Write a list as `[a, b]` and
 no value as `null`. Relative paths start from the folder in which you run the command. This page is generated
 by `python docs/make_config_reference.py`.
+
+A key that would have no effect is refused with the reason, and so is a value past its limit. Each task reads
+the sections in its row, and those that no row names. A run's `config.yaml` lists every key, with the defaults
+in those that its task and network do not read.
+
+| task | needs | reads |
+|---|---|---|
 """
 
 
@@ -35,13 +43,20 @@ def rows(section, prefix=""):
         yield prefix.partition(".")[0] or "General", f"| `{prefix}{name}` | {default} | {meaning} |"
 
 
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
 def page():
     sections = {}
     for heading, row in rows(Config):
         sections.setdefault(
             heading, [f"\n## {heading}\n", "| key | default | meaning |", "|---|---|---|"]
         ).append(row)
-    return INTRODUCTION + "\n".join(line for lines in sections.values() for line in lines) + "\n"
+    tasks = "".join(
+        f"| `{task}` | {listed(keys.needs)} | {listed(keys.reads)} |\n" for task, keys in TASK_KEYS.items()
+    )
+    return INTRODUCTION + tasks + "\n".join(line for lines in sections.values() for line in lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,8 +1,13 @@
-"""The user's own networks. A stored model names one by a digest, and only copies that the user chose run."""
+"""Code that the user chose to run: networks of their own, and lines of job scripts.
+
+A stored model names its network by a digest, and only the trusted copy with that digest runs.
+"""
 
 import hashlib
 import importlib.util
+import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +31,13 @@ def _digest(source: bytes, name: str) -> str:
     return hashlib.sha256(f"{name}:".encode() + source.replace(b"\r\n", b"\n")).hexdigest()[:32]
 
 
-def _copy(digest: str) -> Path:
+def _folder() -> Path:
     """Not in the cache, which a group may share."""
-    return platformdirs.user_state_path("scoresteer") / "trusted" / f"{digest}.py"
+    return platformdirs.user_state_path("scoresteer") / "trusted"
+
+
+def _copy(digest: str) -> Path:
+    return _folder() / f"{digest}.py"
 
 
 def _is_trusted(network: str, digest: str | None) -> bool:
@@ -91,3 +100,19 @@ def keep(model: dict[str, Any], folder: Path) -> dict[str, Any]:
     with atomic(folder / KEPT) as file:
         file.write(source)
     return model | {"network": f"{KEPT}:{_parts(network)[1]}"}
+
+
+def _marker(lines: Sequence[str]) -> Path:
+    """An empty file, as the lines may hold tokens."""
+    return _folder() / f"{hashlib.sha256(json.dumps(list(lines)).encode()).hexdigest()}.lines"
+
+
+def trust_lines(lines: Sequence[str]) -> None:
+    """Let this user's job scripts hold exactly these lines, from whichever run they come."""
+    if lines:
+        _folder().mkdir(parents=True, exist_ok=True)
+        _marker(lines).touch()
+
+
+def are_trusted(lines: Sequence[str]) -> bool:
+    return not lines or _marker(lines).is_file()

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import logging
+import re
 import signal
 import subprocess
 import sys
@@ -53,7 +54,13 @@ def cli(*arguments):
 
 
 def train_arguments(shards, out, *overrides):
-    return ["train", "demo", "--out", str(out), f"data.path={shards}", *TINY, *overrides]
+    """TINY and the overrides, less those keys of TINY that another network or arrays would not read."""
+    keys = TINY
+    if re.search(r"^model\b.*(backbone[=:] ?unet|network[=:])", "\n".join(map(str, overrides)), re.MULTILINE):
+        keys = [key for key in keys if not key.startswith("model.")]
+    if str(shards).endswith((".npz", ".npy")):
+        keys = ["evaluation.steps=2" if key.startswith("evaluation") else key for key in keys]
+    return ["train", "demo", "--out", str(out), f"data.path={shards}", *keys, *overrides]
 
 
 def train(shards, out, *overrides):

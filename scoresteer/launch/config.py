@@ -1,37 +1,40 @@
 """The config: a preset or a YAML file, with overrides from the command line."""
 
 import io
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt
-from ruamel.yaml import YAML, YAMLError
+from pydantic import Field
+from ruamel.yaml import YAML
 
 from scoresteer.errors import UserError, suggest
+from scoresteer.launch import ignored
+from scoresteer.launch.bounded_yaml import DEEPEST, NotYAML, load_yaml
 from scoresteer.records.run import Run
 from scoresteer.settings import adaptation, job, steering, training
 from scoresteer.settings import finetuning as tuning
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation, Seed
 from scoresteer.settings.model import Architecture
-from scoresteer.settings.section import Section
+from scoresteer.settings.section import SECRET, PeriodOrOff, S, Section, types_of
+from scoresteer.settings.tasks import TASK_KEYS
+from scoresteer.settings.urls import check_url
 
 PRESETS = Path(str(resources.files("scoresteer.launch") / "presets"))
 BUNDLED = "bundled:fashion-mnist"  # as data.path, the images that ship with the package
 LARGEST = 2**20  # bytes of a config file
-MOST_KEYS = 10_000  # YAML's aliases let a small file stand for far more
 
 # Keys that name a file or folder. Those that could also be a hub id count as one only if it exists.
 PATHS = ("data.path", "data.validation")
 PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.weights", "ip_adapter.encoder")
-# The keys that a task needs. It refuses those that only other tasks read.
-NEEDS = {"classifier": ("base",), "predictor": ("base",), "learned-h": ("base", "reward")}
-NEEDS |= dict.fromkeys(adaptation.TASKS, ("base",)) | dict.fromkeys(tuning.TASKS, ("base", "reward"))
 # What a base's data lends to a job that names no data of its own.
 INHERITED = ("path", "validation", "size", "channels", "flip", "autoencoder", "fields")
+# No job reads all of these, so a file that has them all lists every key, as a run's config.yaml does.
+LISTED_BY_RUNS = {"model", "predictor", "h", "lora", "adapter", "controlnet", "ip_adapter"}
+# What a job script runs, or passes to sbatch.
+JOB_LINES = (SECRET, "slurm.directives")
 
 
 class Config(Section):
@@ -52,7 +55,7 @@ class Config(Section):
     fine-tunes `base`."""
     base: str | None = None
     """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
-    base_step: NonNegativeInt | None = None
+    base_step: PeriodOrOff | None = None
     """The checkpoint of the run `base` to use. By default its newest when training starts."""
     base_digest: str | None = None
     """The hash that the base's weights must have. Training fills it in."""
@@ -83,13 +86,26 @@ class Config(Section):
     wandb: job.Wandb = job.Wandb()
     slurm: job.Slurm = job.Slurm()
     nightly: job.Nightly = job.Nightly()
+    _own_lines: tuple[str, ...] = ()  # those of JOB_LINES that the user wrote, and did not take from a run
+
+    def is_own(self, key: str) -> bool:
+        """Return whether the user wrote the value of this one of JOB_LINES."""
+        return key in self._own_lines
+
+    def in_effect(self) -> Self:
+        """Return this config with the defaults in the keys that its task and network do not read."""
+        config = self
+        for part in {part for found in ignored.by_choices(self) for part in found.parts}:
+            config = _with_default(config, part)
+        return config
 
     def check_batch(self, ranks: int) -> None:
         if self.data:
             self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
 
     def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        """Return what a run stores and shows of its config, which is all but `slurm.setup`."""
+        return job.without_secrets(self.in_effect().model_dump(mode="json"))
 
     def yaml(self) -> str:
         writer = YAML(typ="safe", pure=True)
@@ -99,103 +115,194 @@ class Config(Section):
         return text.getvalue()
 
 
+def _with_default(section: S, key: str) -> S:
+    name, _, rest = key.partition(".")
+    default = type(section).model_fields[name].get_default(call_default_factory=True)
+    value = _with_default(getattr(section, name), rest) if rest else default
+    return section.model_copy(update={name: value})
+
+
+class Keys(dict[str, Any]):
+    """Values by dotted key, and where they came from. The rest are a preset's, and may go unread.
+
+    `written` are those of overrides and of the user's own file. `listed` are those of a file that lists
+    every key: a run wrote it, and the user may have edited it.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], written: Iterable[str] = (), listed: Iterable[str] = ()
+    ) -> None:
+        super().__init__(values)
+        self.written = self.keys() & set(written)
+        self.listed = self.keys() & set(listed)
+
+    def overridden(self, changes: Mapping[str, Any]) -> "Keys":
+        """Return these keys with `changes`, each in place of whatever lay under it or held it."""
+        kept = {
+            key: value
+            for key, value in self.items()
+            if not any(key.startswith(f"{changed}.") or changed.startswith(f"{key}.") for changed in changes)
+        }
+        return Keys(kept | dict(changes), [*self.written, *changes], self.listed)
+
+
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys."""
+    """Return nested sections as dotted keys."""
     flat: dict[str, Any] = {}
-    if prefix.count(".") > 8:
-        raise UserError(f"The config nests too deeply, at {prefix[:-1]}.")
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-        if len(flat) > MOST_KEYS:
-            raise UserError(f"The config has over {MOST_KEYS:,} keys, at {prefix}{key}.")
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and key != SECRET else {key: value}
     return flat
 
 
-def read_keys(source: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The dotted keys of a file or preset, with `key=value` overrides applied."""
-    keys = flatten(_read_file(source))
-    # A section with nothing under it is YAML's null.
-    keys = {
-        k: v for k, v in keys.items() if v is not None or not hasattr(getattr(Config(), k, None), "given")
-    }
-    overridden: set[str] = set()
+def read_keys(source: str, overrides: Sequence[str] = ()) -> Keys:
+    """Return the dotted keys of a file or preset, with `key=value` overrides applied."""
+    keys = _read_source(source)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
+            check_url("An override", override)
             raise UserError(f"{override!r} is not an override. Write key=value, such as optimizer.lr=1e-4.")
-        changes = flatten({key: _value(key, text)})
-        replaced = tuple(f"{changed}." for changed in changes)
-        keys = {k: v for k, v in keys.items() if not k.startswith(replaced)} | changes
-        overridden |= changes.keys()
-    unused = "model.transformer." if keys.get("model.backbone") == "unet" else "model.unet."
-    if "model.backbone" not in overridden and (idle := [k for k in overridden if k.startswith(unused)]):
-        raise UserError(
-            f"{idle[0]} would have no effect, as this config has another model.backbone. Set that too."
-        )
+        value = _value(key, text)
+        is_emptied = value == {} and dict in types_of(Config, key)
+        keys = keys.overridden({key: value} if is_emptied else flatten({key: value}))
+    for key, value in keys.items():  # now, before any message can repeat a value
+        _check_urls(key, value)
     return keys
 
 
-def _read_file(source: str) -> dict[str, Any]:
+def _read_source(source: str) -> Keys:
     presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
     path = Path(source).expanduser()
     if not path.is_file():
+        check_url("CONFIG", source)
         if source not in presets:
             raise UserError(f"{source!r} is neither a config file nor a preset. {suggest(source, presets)}")
-        path = presets[source]
+        return Keys(flatten(read_file(presets[source])))
+    values = read_file(path)
+    keys = {key: value for key, value in flatten(values).items() if value is not None or not _is_section(key)}
+    if not values.keys() >= LISTED_BY_RUNS:
+        return Keys(keys, written=keys)
+    # Formats 1 and 2, which have no pins, stored unread values as they were given.
+    return Keys(keys, listed=keys if "pins" in values else ())
+
+
+def _is_section(key: str) -> bool:
+    """A section with nothing under it is YAML's null."""
+    return any(issubclass(kind, Section | dict) for kind in types_of(Config, key))
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Return the nested values of a config file."""
     if path.stat().st_size > LARGEST:
         raise UserError(f"{path} is over 1 MB, too large for a config. Give a YAML file or a preset's name.")
-    try:
-        values = YAML(typ="safe", pure=True).load(path)
-    except YAMLError as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise UserError(f"{path}{line}: not valid YAML in UTF-8: {problem}.") from None
+    values = load_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} should hold `key: value` lines, such as `seed: 0`.")
     return values
 
 
 def _value(key: str, text: str) -> Any:
-    """Text stays text, for its key's type to convert; but lists, null and Lightning's own keys are YAML."""
-    section, _, name = key.partition(".")
-    untyped = key.startswith("model.arguments.") or (
-        section == "trainer" and name not in job.Trainer.model_fields
-    )
-    if untyped or text == "null" or (text[:1] + text[-1:] in ("[]", "{}")):
-        try:
-            return YAML(typ="safe", pure=True).load(text)
-        except YAMLError:
-            pass  # a brace pattern or a glob, then
-    return text
+    """Return an override's value as a YAML file would give it, except that names and paths need no quotes."""
+    kinds = types_of(Config, key)
+    is_untyped = not kinds and key.startswith(("model.arguments.", "trainer."))
+    is_collection = text[:1] + text[-1:] in ("[]", "{}")
+    if (str in kinds or key.startswith("pins.")) and text != "null" and not is_collection:
+        return text
+    try:
+        value = load_yaml(text, key)
+    except NotYAML:
+        return text  # a brace pattern or a glob, then
+    is_count = int in kinds and type(value) in (int, float)  # such as 1e5
+    is_null = value is None and text in ("null", "Null", "NULL", "~")
+    return value if is_untyped or is_collection or is_count or is_null else text
 
 
-def build_config(keys: Mapping[str, Any]) -> Config:
-    """The checked config of a training job. Paths become absolute, so that it works from any folder."""
+def _check_urls(key: str, value: Any) -> None:
+    if key == SECRET:
+        return
+    if isinstance(value, str):
+        check_url(key, value)
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_urls(key, item)
+
+
+def build_config(keys: Keys) -> Config:
+    """Return the checked config of a training job. Paths become absolute, so it works from any folder."""
+    return build_configs(keys, [{}])[0]
+
+
+def build_configs(keys: Keys, choices: Sequence[Mapping[str, Any]]) -> list[Config]:
+    """Return a config for each choice of a sweep's values.
+
+    A swept key must have an effect in every run, and any other key that the user wrote in at least one.
+    """
+    members = [keys.overridden(chosen) for chosen in choices]
+    configs = [_built(member) for member in members]
+    reasons = [_why_ignored(member, config) for member, config in zip(members, configs, strict=True)]
+    for chosen, found in zip(choices, reasons, strict=True):
+        for key, reason in found.items():
+            if key in chosen or all(key in others for others in reasons):
+                raise UserError(f"{key} would have no effect: {reason}. Leave it out.")
+    return [config.in_effect() for config in configs]
+
+
+def _why_ignored(keys: Keys, config: Config) -> dict[str, str]:
+    """Return the reason for each of the user's keys that the config does not read."""
+    by_choices = list(ignored.by_choices(config))
+    reasons: dict[str, str] = {}
+    for found in (*by_choices, *ignored.by_circumstances(config)):
+        for key in sorted(keys.written):
+            if keys[key] is not None and ignored.within(key, found.parts):
+                reasons.setdefault(key, found.reason)
+    if keys.listed:  # a run lists the default for what it did not read, so another value is an edit
+        given, in_effect = flatten(config.model_dump(mode="json")), flatten(config.plain())
+        edited = [key for key in sorted(keys.listed) if given.get(key) != in_effect.get(key)]
+        switched_off = [part for found in by_choices if found.switch in keys.written for part in found.parts]
+        for found in by_choices:
+            for key in edited:
+                if ignored.within(key, found.parts) and not ignored.within(key, switched_off):
+                    reasons.setdefault(key, found.reason)
+    return reasons
+
+
+def _built(keys: Keys) -> Config:
     nested: dict[str, Any] = {"data": {}}
     for key, value in _completed(keys).items():
-        *sections, name = key.split(".")
+        # The name of a pin may hold dots.
+        *sections, name = key.split(".", 1 if key.startswith("pins.") else -1)
+        if len(sections) >= DEEPEST:
+            raise UserError(f"The key {key[:60]}... nests too deeply: the limit is {DEEPEST} levels.")
         place = nested
         for depth, section in enumerate(sections):
             if not isinstance(place := place.setdefault(section, {}), dict):
                 raise UserError(
                     f"{'.'.join(sections[: depth + 1])!r} has a value, so {key!r} cannot be set too."
                 )
+        _check_urls(key, value)  # also of the data that a base lends
         place[name] = _anchored(key, value)
     config = Config(**nested)
+    config._own_lines = tuple(key for key in JOB_LINES if key in keys.written)
     if config.trainer.max_steps is None and config.trainer.max_time is None:
         raise UserError("Training needs a budget: set trainer.max_steps or trainer.max_time.")
     if config.task in (*tuning.TASKS, "learned-h") and config.trainer.strategy == "fsdp":
         raise UserError(f"The task {config.task!r} runs under DDP only. Leave out trainer.strategy.")
+    if config.in_effect().lora.merged:
+        raise UserError("lora.merged is for `export --merge` to set. Leave it out.")
     return config
 
 
 def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The keys, checked against the task, with the base's data where they name none."""
     task = str(keys.get("task", "dsm"))
+    if task not in TASK_KEYS:
+        raise UserError(f"Unknown task {task!r}. {suggest(task, TASK_KEYS)}")
+    needs = TASK_KEYS[task].needs
     for key in ("base", "reward"):
-        if key in NEEDS.get(task, ()) and not keys.get(key):
+        if key in needs and not keys.get(key):
             raise UserError(f"The task {task!r} needs the key {key!r}: add {key}=VALUE.")
-        if keys.get(key) and key not in NEEDS.get(task, ()):
+        if keys.get(key) and key not in needs:
             raise UserError(
                 f"The task {task!r} has no use for {key!r}. Remove the key, or choose another preset."
             )
@@ -214,11 +321,6 @@ def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _anchored(key: str, value: Any) -> Any:
-    if key in PATHS and re.search(r"://([^/]*:[^/]*@|.*\?.*=)", str(value)):
-        raise UserError(
-            f"{key} holds a password or token, which would be copied into the run, its checkpoints and W&B. "
-            "Give the plain URL, and put the credentials in fsspec's configuration."
-        )
     if key in ("reward", "model.network") and isinstance(value, str):
         return steering.anchored_reward(value)
     if key == "data.path" and value == tuning.NO_DATA:

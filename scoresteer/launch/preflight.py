@@ -1,20 +1,33 @@
 """What a job's config names on disk, checked before torch is imported."""
 
-import logging
+import os
 import re
 from pathlib import Path
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
+from scoresteer.launch import cluster, job_lines
 from scoresteer.launch.config import BUNDLED, Config, build_config, read_keys
+from scoresteer.launch.resume import check_trainable
+from scoresteer.records import contents
 from scoresteer.records.run import Run
 from scoresteer.settings.finetuning import NO_DATA
+from scoresteer.settings.model import Architecture
 
-log = logging.getLogger(__name__)
+BYTES_PER_WEIGHT = 4
 
 
 def ready(config: Config, run: Run) -> Config:
-    """The config of a job that the user asked for, with its own network trusted and pinned."""
+    """Return the `checked` config of a job that trains here and now, having kept its setup lines."""
+    config = checked(config, run)
+    if cluster.rank() == 0:
+        check_trainable(run, config)  # nothing is written to a folder that would be refused
+        job_lines.keep_from_training(run, config)
+    return config
+
+
+def checked(config: Config, run: Run) -> Config:
+    """Return the config of a job that the user asked for, with its own network trusted and pinned."""
     assert config.data is not None
     for key in ("path", "validation"):
         _check_exists(key, getattr(config.data, key))
@@ -22,9 +35,20 @@ def ready(config: Config, run: Run) -> Config:
         config = _for_arrays(config)
     if config.model.network:
         return _with_network(config, run, config.model.network)
-    if config.model.arguments:
-        raise UserError("model.arguments are for a network of your own. Set model.network=file.py:Class too.")
+    if config.task == "dsm":
+        _check_fits(config.model)
     return config
+
+
+def _check_fits(model: Architecture) -> None:
+    """The network is built on the host first, where the system would kill the process without a word."""
+    needed = BYTES_PER_WEIGHT * getattr(model, model.backbone).weights
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise UserError(
+            f"The weights of model.{model.backbone} take about {needed / 1e9:,.0f} GB, and this machine "
+            f"has {memory / 1e9:,.0f} GB of memory. Make the model smaller, or use a larger machine."
+        )
 
 
 def _check_exists(key: str, path: str | None) -> None:
@@ -41,22 +65,18 @@ def _for_arrays(config: Config) -> Config:
             f"The task {config.task!r} trains on shards of images, and data.path names arrays. Steer a model "
             "of arrays with `sample --method` and a reward, or train this objective from Python."
         )
-    if config.evaluation.every and "every" in config.evaluation.model_fields_set:
-        log.warning("The guidance grid scores images, so evaluation.every is 0 for this data.")
     return config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 0})})
 
 
 def _with_network(config: Config, run: Run, network: str) -> Config:
     """The code is the file as it now is, unless the run's own config asks for the code that it began with."""
-    if config.task != "dsm":
-        raise UserError(f"The task {config.task!r} takes its network from `base`. Leave out model.network.")
     if (run.path / trusted.KEPT).exists() and not run.identity.exists():
         raise UserError(
             f"{run.path} holds a {trusted.KEPT} that a run would overwrite. Choose another --out."
         )
     started, asked = bool(run.checkpoints()), config.model
     own = Config(**run.describe()["config"]).model if started else None
-    if not started and run.frozen.exists():
+    if not started and contents.is_ours(run.frozen):
         own = build_config(read_keys(str(run.frozen))).model
     if own and (own.network, own.digest) == (network, asked.digest):
         if not Path(network.rpartition(":")[0]).exists() or trusted.digest_of(network) != own.digest:

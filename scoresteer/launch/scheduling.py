@@ -3,11 +3,12 @@
 import hashlib
 
 from scoresteer.errors import UserError
-from scoresteer.files import write_text
-from scoresteer.launch import slurm
+from scoresteer.launch import job_lines, slurm
 from scoresteer.launch.config import Config, build_config, read_keys
 from scoresteer.launch.submitting import fetch
 from scoresteer.records.run import Run
+
+SCRIPT_MARK = "-m scoresteer nightly"  # in the scripts of every release
 
 
 def _job_name(run: Run) -> str:
@@ -19,11 +20,10 @@ def _job_name(run: Run) -> str:
 def schedule(run: Run, at: str, search: bool) -> str:
     """Queue the first night, in place of any that is waiting. Returns its job's id."""
     slurm.run_command("sbatch", "--version")
-    config = (
-        Config(**run.describe()["config"])
-        if run.identity.exists()
-        else build_config(read_keys(str(run.frozen)))
-    )
+    script_path = run.nightly / "job.sh"
+    job_lines.check_ours(script_path, SCRIPT_MARK)
+    settings = job_lines.trusted_slurm(run)
+    config = Config(**run.describe()["config"]) if run.exists() else build_config(read_keys(str(run.frozen)))
     if config.data and config.data.is_arrays:
         raise UserError(f"Nightly evaluation scores images, and {run.path} trains on arrays.")
     fetch(config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 1})}), run)
@@ -34,17 +34,19 @@ def schedule(run: Run, at: str, search: bool) -> str:
         "ntasks": 1,
         "gpus-per-node": gpus,
         "time": config.nightly.time,
+        "mail-type": "FAIL" if config.nightly.mail else None,  # a regression exits with 3
     }
     clear = ["scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}"]
-    queue = slurm.sbatch_command(run.nightly / "job.sh", "%j.log", f"--begin={at}")
+    queue = slurm.sbatch_command(script_path, "%j.log", f"--begin={at}")
     values = {"run": run.path, "clear": clear, "queue": queue, "search": search}
-    script = slurm.script("nightly.sh.jinja", config.slurm, options, **values)
-    write_text(run.nightly / "job.sh", script)
+    script = slurm.script("nightly.sh.jinja", settings, options, **values)
+    job_lines.write_private(script_path, script)
     slurm.run_command(*clear)
     return slurm.sbatch(queue)
 
 
 def cancel(run: Run) -> None:
     # First, so that a job which is starting cannot queue another.
-    (run.nightly / "job.sh").unlink(missing_ok=True)
+    if job_lines.has_mark(run.nightly / "job.sh", SCRIPT_MARK):
+        (run.nightly / "job.sh").unlink()
     slurm.run_command("scancel", "--me", f"--name={_job_name(run)}")

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from scoresteer.errors import UserError
@@ -51,17 +51,24 @@ def current_job() -> str | None:
     return env.get("SLURM_JOB_ID")
 
 
-def job_state(job: str | None) -> str | None:
-    """Such as PENDING or RUNNING; None once the job has left the queue, or where there is no SLURM."""
+def job_states(jobs: Iterable[str | None]) -> dict[str, str]:
+    """Return the state, such as PENDING or RUNNING, of those jobs that are in the queue, by one `squeue`."""
+    wanted = {job for job in jobs if job and re.fullmatch(r"[0-9]+(_[0-9]+)?", job)}
+    if not wanted:
+        return {}
+    whole_arrays = ",".join(sorted({job.partition("_")[0] for job in wanted}))
     try:
-        return (run_command("squeue", "--noheader", "--format=%T", f"--jobs={job}") or None) if job else None
-    except UserError:
-        return None
+        lines = run_command("squeue", "--noheader", "--array", "--format=%i %T", f"--jobs={whole_arrays}")
+    except UserError:  # there is no SLURM here, or it has forgotten the job
+        return {}
+    rows = (line.partition(" ") for line in lines.splitlines())
+    return {job: state for job, _, state in rows if job in wanted}
 
 
 def requeue() -> bool:
     """Put this job back in the queue, unless it is already ending: that would revive a cancelled job."""
-    if job_state(job := current_job()) != "RUNNING":
+    job = current_job()
+    if job_states([job]).get(str(job)) != "RUNNING":
         return False
     log.info("Requeueing job %s.", job)
     run_command("scontrol", "requeue", str(job))

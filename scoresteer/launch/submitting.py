@@ -3,15 +3,27 @@
 import re
 from pathlib import Path
 
+from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import write_text
-from scoresteer.launch import slurm
-from scoresteer.launch.config import Config
-from scoresteer.launch.preflight import ready
+from scoresteer.launch import job_lines, slurm
+from scoresteer.launch.config import Config, Keys
+from scoresteer.launch.preflight import checked
 from scoresteer.launch.resume import check_unchanged
 from scoresteer.records.run import Run
 
 SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
+
+
+def with_setup(keys: Keys, source: str) -> Keys:
+    """Return the keys, with the run's setup lines if `source` is a run's config, which leaves them out."""
+    path = Path(source).expanduser().absolute()
+    if "slurm.setup" in keys or not path.is_file():
+        return keys
+    for run in (Run(path.parent), Run(path.parent.parent)):
+        if path == run.frozen or (path == run.config and run.exists()):
+            return keys.overridden({"slurm.setup": job_lines.trusted_setup(run)})
+    return keys
 
 
 def _ranks_per_node(config: Config) -> int:
@@ -66,21 +78,23 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     slurm.run_command("sbatch", "--version")
     script_path, log_name = Run(out).slurm / "job.sh", "%A_%a.log" if len(runs) > 1 else "%j.log"
     command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
-    runs = {path: ready(config, Run(path)) for path, config in runs.items()}
+    Run(out).refuse_foreign(script_path)
+    for path in runs:
+        job_lines.check_ours(job_lines.setup_file(Run(path)), job_lines.HEADER)
+    _check_idle([Run(path) for path in runs])
+    runs = {path: checked(config, Run(path)) for path, config in runs.items()}
     for path, config in runs.items():
-        run = Run(path)
-        check_unchanged(run, config)
-        if state := slurm.job_state(job := run.read_status().get("submitted")):
-            raise UserError(f"{path} already has job {job} ({state}). Wait for it, or `scancel {job}` first.")
-        if run.identity.exists() and run.is_training():
-            raise UserError(f"{path} is being trained right now. Stop that job, or wait for it to end.")
+        check_unchanged(Run(path), config)
     for path, config in runs.items():
         check_unchanged(Run(path), config, fetch(config, Run(path)))
         if config.reward:
             _fetch_reward(config.reward)
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
-    write_text(script_path, script)
+        job_lines.keep_setup(Run(path), config.slurm.setup)
+        trusted.trust_lines(config.slurm.setup)
+        trusted.trust_lines(config.slurm.directives)
+    job_lines.write_private(script_path, script)
     job = slurm.sbatch(command)
     try:
         for index, path in enumerate(runs):
@@ -89,6 +103,18 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     finally:
         slurm.run_command("scontrol", "release", job)
     return job
+
+
+def _check_idle(runs: list[Run]) -> None:
+    jobs = [run.read_status().get("submitted") for run in runs]
+    states = slurm.job_states(jobs)
+    for run, job in zip(runs, jobs, strict=True):
+        if job in states:
+            raise UserError(
+                f"{run.path} already has job {job} ({states[job]}). Wait for it, or `scancel {job}` first."
+            )
+        if run.exists() and run.is_training():
+            raise UserError(f"{run.path} is being trained right now. Stop that job, or wait for it to end.")
 
 
 def _fetch_reward(name: str) -> None:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config, build_config
+from scoresteer.launch.config import Config, Keys, build_config, build_configs
 from scoresteer.launch.slurm import plain_name
+from scoresteer.settings.section import types_of
 
 MOST_RUNS = 1000  # SLURM's default limit on an array
 
 
-def expand(keys: dict[str, Any], out: Path, typed: Collection[str] = ()) -> dict[Path, Config]:
+def expand(keys: Keys, out: Path, typed: Collection[str] = ()) -> dict[Path, Config]:
     """The folder and config of each run: every combination of the swept keys, or `out` alone.
 
     A network's own arguments have no known types, so only a list `typed` as an override sweeps one.
@@ -31,26 +32,19 @@ def expand(keys: dict[str, Any], out: Path, typed: Collection[str] = ()) -> dict
             raise UserError(f"{key}=[] has no values to sweep.")
     if (count := math.prod(map(len, swept.values()))) > MOST_RUNS:
         raise UserError(f"The sweep has {count:,} runs, over the limit of {MOST_RUNS:,}. Split it.")
-    runs = {}
-    for index, values in enumerate(itertools.product(*swept.values())):
-        chosen = dict(zip(swept, values, strict=True))
-        name = "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in chosen.items())
-        runs[out / plain_name(f"{index:03d}-{name}")] = build_config(keys | chosen)
-    return runs
+    choices = [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
+    folders = [out / _name(index, chosen) for index, chosen in enumerate(choices)]
+    return dict(zip(folders, build_configs(keys, choices), strict=True))
+
+
+def _name(index: int, chosen: dict[str, Any]) -> str:
+    words = [f"{key.rpartition('.')[2]}={value}" for key, value in chosen.items()]
+    return plain_name("-".join([f"{index:03d}", *words]))
 
 
 def _is_swept(key: str, values: Any) -> bool:
     """A list is a sweep, unless the key itself takes a list; then a list of lists is one."""
     if not isinstance(values, list):
         return False
-    return not _takes_list(key) or (bool(values) and all(isinstance(value, list) for value in values))
-
-
-def _takes_list(key: str) -> bool:
-    schema = Config.model_json_schema()
-    options = [schema]
-    for name in key.split("."):
-        fields = [option["properties"][name] for option in options if name in option.get("properties", {})]
-        options = [option for field in fields for option in field.get("anyOf", [field])]
-        options = [schema["$defs"][o["$ref"].rpartition("/")[2]] if "$ref" in o else o for o in options]
-    return any(option.get("type") == "array" for option in options)
+    takes_list = types_of(Config, key) & {list, tuple}
+    return not takes_list or (bool(values) and all(isinstance(value, list) for value in values))

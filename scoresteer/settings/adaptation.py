@@ -2,22 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from scoresteer.errors import UserError
-from scoresteer.settings.section import Section
+from scoresteer.settings.section import Name, Positive, Section
 
 TASKS = ("lora", "adapter", "controlnet", "ip-adapter", "ddpo", "draft", "adjoint")
 
 Targets = Annotated[
-    tuple[str, ...],
+    tuple[Name, ...],
     BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
-    Field(min_length=1),
+    Field(min_length=1, max_length=10_000),
 ]
 
 
 class Method(Section):
-    fade: PositiveFloat | Literal["auto"] | None = "auto"
+    fade: Positive | Literal["auto"] | None = "auto"
     """Above this noise level the strength falls as 1 / level. `auto` is 8 if the base predicts noise
     and is not Stable Diffusion, and otherwise none."""
 
@@ -25,12 +25,12 @@ class Method(Section):
 class LoRA(Method):
     rank: Annotated[int, Field(ge=1, le=1024)] = 16
     """Rank of each update."""
-    alpha: PositiveFloat | None = None
+    alpha: Positive | None = None
     """The update is alpha / rank B A. By default alpha is the rank."""
     targets: Targets | None = None
     """Linear and convolution layers, by the ends of their names, with wildcards. Each backbone has
     a default."""
-    condition_rate: PositiveFloat = 80.0
+    condition_rate: Positive = 80.0
     """How many times faster than the matrices the embeddings of new conditions learn."""
     merged: bool = False
     """The base's weights hold the update already. `export --merge` sets this."""
@@ -42,11 +42,11 @@ class Residual(Method):
     targets: Targets | None = None
     """The blocks that get an adapter, by the ends of their names, with wildcards. By default, all but
     those of a U-Net's finest levels."""
-    bare_levels: NonNegativeInt = 1
+    bare_levels: Annotated[int, Field(ge=0, le=100)] = 1
     """How many of a U-Net's finest levels get no adapter by default. A coarser one is always left."""
     gains: bool = False
     """The condition also scales each channel."""
-    condition_rate: PositiveFloat = 10.0
+    condition_rate: Positive = 10.0
     """How many times faster than the matrices the embeddings of the conditions learn."""
 
 
@@ -60,7 +60,7 @@ class ControlNet(Method):
 class IPAdapter(Method):
     encoder: str = "facebook/dinov2-small"
     """Hub id or folder of the frozen vision model."""
-    size: PositiveInt | None = None
+    size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Side of the encoder's input. By default its own; for DINOv2, at most three times the image's."""
 
 

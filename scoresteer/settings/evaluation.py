@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat
 
 from scoresteer.errors import UserError
-from scoresteer.settings.section import Section
+from scoresteer.settings.section import PeriodOrOff, Section
 
 
 def _split(value: Any) -> Any:
@@ -36,9 +36,10 @@ Levels = Annotated[Interval | None, BeforeValidator(lambda value: None if value 
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 Length = Annotated[float, Field(gt=0, le=0.28)]
 _LISTED, _SORTED = BeforeValidator(_split), AfterValidator(lambda values: tuple(sorted(set(values))))
-Scales = Annotated[tuple[NonNegativeFloat, ...], _LISTED, Field(min_length=1, max_length=100), _SORTED]
+Scale = Annotated[float, Field(ge=0, le=1_000_000)]
+Scales = Annotated[tuple[Scale, ...], _LISTED, Field(min_length=1, max_length=100), _SORTED]
 StepCounts = Annotated[tuple[Steps, ...], _LISTED, Field(max_length=100), _SORTED]
-Lengths = Annotated[tuple[Length, ...], _LISTED, _SORTED] | Literal["all"]
+Lengths = Annotated[tuple[Length, ...], _LISTED, Field(max_length=100), _SORTED] | Literal["all"]
 
 
 class Sampling(Section):
@@ -52,7 +53,7 @@ class Sampling(Section):
     """The lowest and highest noise level, sigma / alpha, at which guidance applies; or `all`."""
     seed: Seed = 0
     """Sample i depends on the seed and on i alone."""
-    batch_size: PositiveInt | None = None
+    batch_size: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
     """Samples per rank at a time. By default it follows the device and the sample's size."""
 
 
@@ -61,7 +62,7 @@ class Judging(Section):
     """`inception` gives FID and IS. `classifier` is trained on your labelled data and needs no download."""
     weights: str | None = None
     """Other weights: a local file for Inception, or a hub id or folder for DINOv2."""
-    reference_size: Annotated[int, Field(ge=2)] | None = None
+    reference_size: Annotated[int, Field(ge=2, le=10**10)] | None = None
     """Compare with this many real images, chosen at random. By default, with all."""
 
     def changed(self, changes: dict[str, Any]) -> Self:
@@ -85,7 +86,7 @@ class Evaluation(Judging, Sampling):
     """The lengths of the kept weight averages to try, or `all`. By default, `ema.length`."""
     search: bool = False
     """Find the best cell by successive halving, so that only the winner gets all `n` samples."""
-    every: NonNegativeInt = 10_000
+    every: PeriodOrOff = 10_000
     """Steps between grids during training, with one more at the end; 0 turns them all off."""
 
 

@@ -7,15 +7,28 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_v
 from scoresteer.settings.section import Section
 from scoresteer.terminal import printable
 
+MOST_WEIGHTS = 30 * 10**9  # each rank holds one whole copy
+WIDEST = 16_384
+Channels = Annotated[int, Field(gt=0, le=WIDEST, multiple_of=8)]
+
+
+def check_weights(weights: int, sizes: str) -> None:
+    """Refuse a network whose `sizes` are each within their limit, but too large together."""
+    if weights > MOST_WEIGHTS:
+        raise ValueError(
+            f"these sizes make about {weights / 1e9:,.0f} billion weights, over the limit of "
+            f"{MOST_WEIGHTS / 1e9:.0f} billion. Lower {sizes}."
+        )
+
 
 class Transformer(Section):
-    width: PositiveInt = 384
+    width: Annotated[int, Field(ge=1, le=WIDEST)] = 384
     """Channels of each token."""
-    depth: PositiveInt = 12
+    depth: Annotated[int, Field(ge=1, le=1000)] = 12
     """Number of blocks."""
-    heads: PositiveInt = 6
+    heads: Annotated[int, Field(ge=1, le=1024)] = 6
     """Attention heads; they must divide `width`."""
-    patch: PositiveInt = 2
+    patch: Annotated[int, Field(ge=1, le=256)] = 2
     """Side of the square of pixels that makes one token."""
     expansion: Annotated[float, Field(ge=0.5, le=16)] = 8 / 3
     """Hidden width of the gated MLP, as a multiple of `width`."""
@@ -26,6 +39,17 @@ class Transformer(Section):
     skip: bool = False
     """Add the input to the output, times a predicted gain per value, so that detail bypasses the tokens."""
 
+    @property
+    def weights(self) -> int:
+        """About how many weights it has: those of modulation, attention, the MLP and the local branch."""
+        squares = 6 + 4 + 3 * self.expansion + (8 if self.local else 0)
+        return round(self.depth * squares * self.width**2)
+
+    @model_validator(mode="after")
+    def _not_absurd(self) -> Self:
+        check_weights(self.weights, "width or depth")
+        return self
+
     @model_validator(mode="after")
     def _heads_divide(self) -> Self:
         if self.width % self.heads:
@@ -34,18 +58,25 @@ class Transformer(Section):
 
 
 class UNet(Section):
-    widths: Annotated[tuple[Annotated[int, Field(gt=0, multiple_of=8)], ...], Field(min_length=1)] = (
-        128,
-        256,
-        256,
-    )
+    widths: Annotated[tuple[Channels, ...], Field(min_length=1, max_length=16)] = (128, 256, 256)
     """Channels at each level, in multiples of 8. Each level halves the resolution."""
-    blocks: PositiveInt = 2
+    blocks: Annotated[int, Field(ge=1, le=64)] = 2
     """Residual blocks per level on the way down; the way up has one more."""
     attention: tuple[NonNegativeInt, ...] = (1, 2)
     """Levels with attention, counted from 0. The middle always has it."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout inside the residual blocks."""
+
+    @property
+    def weights(self) -> int:
+        """About how many weights it has: those of the convolutions down, in the middle, and up."""
+        down, up = 18 * self.blocks, 29 * (self.blocks + 1)
+        return sum((down + up) * width**2 for width in self.widths) + 40 * self.widths[-1] ** 2
+
+    @model_validator(mode="after")
+    def _not_absurd(self) -> Self:
+        check_weights(self.weights, "widths or blocks")
+        return self
 
     @model_validator(mode="after")
     def _levels_exist(self) -> Self:

@@ -1,11 +1,23 @@
 """The base of every settings section, and its error messages."""
 
-from typing import Any, Self, TypeVar, Union, get_args
+import reprlib
+from types import UnionType
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from scoresteer.errors import UserError, suggest
+
+SECRET = "slurm.setup"  # people export their tokens there, so no message repeats its value
+MOST_STEPS = 10**15
+LARGEST = 1e12  # of a rate or weight; products of two stay within float32
+
+Period = Annotated[int, Field(ge=1, le=MOST_STEPS)]
+PeriodOrOff = Annotated[int, Field(ge=0, le=MOST_STEPS)]
+Positive = Annotated[float, Field(gt=0, le=LARGEST)]
+NonNegative = Annotated[float, Field(ge=0, le=LARGEST)]
+Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads `2024` as a number
 
 
 class Section(BaseModel):
@@ -34,6 +46,31 @@ S = TypeVar("S", bound=Section)
 Given = Union[S, dict[str, Any], None]  # noqa: UP007 (a generic alias)
 
 
+def types_of(section: type[Section], key: str) -> set[type]:
+    """Return the types that the value of a dotted key may have, such as {int, NoneType}; none if unknown.
+
+    A choice among fixed words does not count as `str`.
+    """
+    name, _, rest = key.partition(".")
+    field = section.model_fields.get(name)
+    found = _types(field.annotation) if field else set()
+    if not rest:
+        return found
+    nested = [kind for kind in found if issubclass(kind, Section)]
+    return types_of(nested[0], rest) if nested else set()
+
+
+def _types(annotation: Any) -> set[type]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _types(arguments[0])
+    if origin in (Union, UnionType):
+        return {kind for argument in arguments for kind in _types(argument)}
+    if origin is Literal:
+        return {type(choice) for choice in arguments} - {str}
+    return {origin or annotation}
+
+
 def _explain(section: type[BaseModel], error: ErrorDetails) -> str:
     """One sentence that names the key at fault."""
     path = []
@@ -57,4 +94,13 @@ def _explain(section: type[BaseModel], error: ErrorDetails) -> str:
             return f"{key!r} is a section: set one of its keys ({', '.join(section.model_fields)})."
         case "value_error":
             return f"{key}: {error['ctx']['error']}" if key else str(error["ctx"]["error"])
-    return f"{key}={error['input']!r}: {error['msg'].replace('Input should', 'it should', 1)}."
+    if key in (SECRET, "setup"):
+        return f"{SECRET} should be a list of shell lines. In YAML, put a line that holds ': ' in quotes."
+    problem = error["msg"].replace("Input should", "it should", 1)
+    return f"{key}={_shown(error['input'])}: {problem}."
+
+
+def _shown(value: object) -> str:
+    short = reprlib.Repr()
+    short.maxstring = 200
+    return short.repr(value)

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
-from scoresteer.settings.section import Section
+from scoresteer.settings.model import check_weights
+from scoresteer.settings.section import Name, NonNegative, Positive, Section
 from scoresteer.settings.training import Fraction
 
 
@@ -53,7 +54,7 @@ class Steering(Section):
     """The run, checkpoint or export of a classifier, a predictor, a learned h, or a weaker model."""
     label: str | None = None
     """One class of the reward for every sample, in place of a label of each sample's own."""
-    cfg: NonNegativeFloat | None = None
+    cfg: NonNegative | None = None
     """Steer the model under CFG at this scale. By default, a guide that takes the label keeps it."""
     event: bool = False
     """Read the reward as a constraint c, and sample the event c(x) <= 0."""
@@ -63,27 +64,27 @@ class Steering(Section):
     """Keep only the gradient's direction, so that a scale near 0.2 suits a reward of any size."""
     repeats: Annotated[int, Field(ge=1, le=1000)] = 1
     """Self-recurrence: how many times each step is taken. Above 1, the sampler is DDIM."""
-    backward_steps: NonNegativeInt = 0
+    backward_steps: Annotated[int, Field(ge=0, le=10_000)] = 0
     """Backward guidance: steps of gradient descent on the clean estimate."""
-    backward_rate: PositiveFloat = 0.1
+    backward_rate: Positive = 0.1
     """The size of those steps."""
     particles: Annotated[int, Field(ge=1, le=1_000_000)] = 16
     """Size of the population from which each sample is chosen."""
     proposal: Literal["base", "guided"] = "base"
     """`guided` moves particles along the reward's gradient; `base` needs none."""
-    tempering: NonNegativeFloat = 2.0
+    tempering: NonNegative = 2.0
     """On the way, the reward counts by (1 - u) to this power."""
     threshold: Fraction = 0.5
     """Resample when the effective sample size falls below this share of the particles."""
     bound: float | None = None
     """The most that the reward can be. Events and built-in rewards know their own."""
-    budget: PositiveInt = 1000
+    budget: Annotated[int, Field(ge=1, le=10**9)] = 1000
     """The most proposals per sample, on average."""
-    starts: PositiveInt = 8
+    starts: Annotated[int, Field(ge=1, le=1_000_000)] = 8
     """Candidates for each sample's starting noise, chosen among in proportion to h."""
-    rollouts: PositiveInt = 64
+    rollouts: Annotated[int, Field(ge=1, le=1_000_000)] = 64
     """Candidates at each step when a reward is given, each with one rollout that estimates its h."""
-    rollout_steps: PositiveInt = 6
+    rollout_steps: Annotated[int, Field(ge=1, le=10_000)] = 6
     """The most steps of a rollout."""
 
     @model_validator(mode="after")
@@ -105,16 +106,26 @@ class Steering(Section):
 
 
 class Predictor(Section):
-    width: Annotated[int, Field(gt=0, multiple_of=8)] = 32
+    width: Annotated[int, Field(gt=0, le=2048, multiple_of=8)] = 32
     """Channels after the first layer, in multiples of 8. They double at each halving, up to 8 times."""
-    blocks: PositiveInt = 1
+    blocks: Annotated[int, Field(ge=1, le=64)] = 1
     """Residual blocks at each resolution."""
+
+    @property
+    def weights(self) -> int:
+        """About how many weights it has, for images of 64 pixels."""
+        return sum(10 * self.blocks * (self.width * factor) ** 2 for factor in (1, 2, 4, 8))
+
+    @model_validator(mode="after")
+    def _not_absurd(self) -> Self:
+        check_weights(self.weights, "width or blocks")
+        return self
 
 
 class H(Section):
-    temperature: PositiveFloat = 1.0
+    temperature: Positive = 1.0
     """h is the expectation of exp(reward / temperature)."""
-    labels: list[str] | Literal["all"] = Field(default_factory=list)
+    labels: list[Name] | Literal["all"] = Field(default_factory=list)
     """For a reward that takes a label: its classes to learn h for, or `all` for those of the data."""
     event: bool = False
     """Read the reward as a constraint c, and learn the probability of c(x) <= 0."""

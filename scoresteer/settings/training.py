@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field
 
-from scoresteer.settings.section import Section
+from scoresteer.settings.section import NonNegative, Positive, Section
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Length = Annotated[float, Field(gt=0, le=0.28)]
@@ -13,11 +13,11 @@ Length = Annotated[float, Field(gt=0, le=0.28)]
 class Times(Section):
     distribution: Literal["logit-normal", "uniform"] = "logit-normal"
     """`logit-normal` makes the log noise level, log(sigma / alpha), normal. `uniform` is uniform in t."""
-    mean: float = 0.0
+    mean: Annotated[float, Field(ge=-30, le=30)] = 0.0
     """Mean of the log noise level."""
-    std: PositiveFloat = 1.0
+    std: Annotated[float, Field(gt=0, le=100)] = 1.0
     """Deviation of the log noise level."""
-    min_level: PositiveFloat = 0.002
+    min_level: Annotated[float, Field(gt=0, le=1000)] = 0.002
     """The lowest noise level trained on. The `score` weighting diverges without a limit: raise it to 0.1."""
 
 
@@ -32,13 +32,13 @@ class Loss(Section):
 class Optimizer(Section):
     name: Literal["muon", "adamw"] = "muon"
     """`muon` orthogonalises the updates of hidden matrices and leaves the rest to AdamW."""
-    lr: PositiveFloat = 1e-3
+    lr: Positive = 1e-3
     """Peak learning rate. Muon's updates are scaled to AdamW's size, so one rate serves both."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.99)
     """Momentum, for both optimisers, and AdamW's second-moment decay."""
-    weight_decay: NonNegativeFloat = 0.0
+    weight_decay: NonNegative = 0.0
     """Decoupled decay of matrices."""
-    clip: NonNegativeFloat = 1.0
+    clip: NonNegative = 1.0
     """Largest gradient norm; 0 turns clipping off."""
     warmup: Fraction = 0.02
     """Share of the budget, in steps or time, over which the rate rises from 0."""

@@ -23,8 +23,8 @@ from tests.support import assert_identical, cli, spawn, train
 def runs(tiny_run, clip, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted")
     base = shutil.copytree(tiny_run.path, folder / "base")
-    options = [f"ip_adapter.encoder={clip}", "lora={rank: 4, alpha: 12}", "optimizer.lr=0.1"]
-    return {task: adapt(task, base, folder / task, *options) for task in TASKS}
+    own = {"ip-adapter": [f"ip_adapter.encoder={clip}"], "lora": ["lora={rank: 4, alpha: 12}"]}
+    return {task: adapt(task, base, folder / task, *own.get(task, ()), "optimizer.lr=0.1") for task in TASKS}
 
 
 @pytest.fixture

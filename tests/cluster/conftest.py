@@ -25,6 +25,7 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmctldLogFile={folder}/controller.log
 SlurmdLogFile={folder}/%n.log
+MailProg={folder}/mail
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -58,6 +59,8 @@ def slurm():
             ]
         host = socket.gethostname().partition(".")[0]
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=ports, host=host))
+        (folder / "mail").write_text(f'#!/bin/sh\necho "$@" >> {folder}/mail.log\n')
+        (folder / "mail").chmod(0o700)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(1024))
         patch = stack.enter_context(pytest.MonkeyPatch.context())

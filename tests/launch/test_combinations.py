@@ -26,7 +26,7 @@ ENCODER = Path(__file__).parents[1] / "formats" / "version-1" / "encoder"
 SHORT = [
     "data.batch_size=4",
     "optimizer={lr: 1e-3, warmup: 0}",
-    "trainer={max_steps: 2, precision: 32-true, accelerator: cpu, val_check_interval: 2}",
+    "trainer={max_steps: 2, precision: 32-true, accelerator: cpu}",
     "evaluation={every: 0, n: 3, steps: 2, scales: [2]}",
     "checkpoint.every=1",
     "wandb.mode=disabled",
@@ -71,16 +71,18 @@ def run_of(tiny_shards, tmp_path_factory):
         "own": [f"model.network={folder / 'net.py'}:Net", "model.arguments.width=8"],
     }
     reward = f"reward={folder / 'reward.py'}:blue"
-    keys = dict.fromkeys(TUNING, (reward, "finetuning={steps: 2, visits: 1}", "ddpo={group: 2, updates: 2}"))
+    keys = dict.fromkeys(TUNING, (reward, "finetuning={steps: 2, visits: 1}"))
+    keys["ddpo"] = (*keys["ddpo"], "ddpo={group: 2, updates: 2}")
     keys |= {"learned-h": [reward], "ip-adapter": [f"ip_adapter.encoder={ENCODER}"]}
 
     def run_of(task, base):
         if not (run := Run(folder / f"{task}-{base}")).checkpoints():
+            short = SHORT if task in TUNING else [*SHORT, "trainer.val_check_interval=2"]
             if task == "dsm":
-                return train(tiny_shards, run.path, *SHORT, *bases[base], "optimizer.lr=0.02")
+                return train(tiny_shards, run.path, *short, *bases[base], "optimizer.lr=0.02")
             pretrained = [f"base={folder / 'ddpm'}", f"data.path={tiny_shards}", "data.size=8"]
             on = pretrained if base == "diffusers" else [f"base={run_of('dsm', base).path}"]
-            cli("train", task, "--out", run.path, *SHORT, *on, *keys.get(task, ()))
+            cli("train", task, "--out", run.path, *short, *on, *keys.get(task, ()))
         return run
 
     return run_of

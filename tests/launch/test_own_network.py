@@ -144,7 +144,7 @@ def test_fields_with_labels_take_a_built_in_backbone():
         ("model.network=net.py", "Write file.py:Class"),
         ("model.network=net.py:Nett", "Did you mean 'Net'"),
         ("model.arguments.depth=3", "do not fit.*depth"),
-        ("model.network=null", "Set model.network"),
+        ("model.network=null", "model.network is not set"),
         ("data.flip=true", "data.flip is for shards"),
         ("data.conditions=[label]", "has no labels"),
     ],

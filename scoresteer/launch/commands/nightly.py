@@ -2,7 +2,9 @@
 
 import json as jsonlib
 import re
-from typing import Annotated, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
@@ -10,6 +12,7 @@ from scoresteer.errors import UserError
 from scoresteer.launch import cluster
 from scoresteer.launch.commands.options import Devices, Json, Runs
 from scoresteer.launch.startup import heavy_imports
+from scoresteer.records.nights import Entry
 from scoresteer.records.run import Run, find_runs
 from scoresteer.settings.job import Trainer
 
@@ -29,7 +32,7 @@ def nightly(
     devices: Devices = "auto",
     json: Json = False,
 ) -> None:
-    """Score each checkpoint that has no result yet. A regression sends a W&B alert and exits with 3."""
+    """Score each checkpoint that has no result yet. A regression alerts W&B and exits with 3; SLURM mails."""
     if sum((at is not None, now, cancel)) > 1:
         raise UserError("Give only one of --at, --now and --cancel.")
     if at is not None and not re.fullmatch(r"([01]?\d|2[0-3]):[0-5]\d", at):
@@ -38,37 +41,58 @@ def nightly(
     if now:
         _score(found, search, devices, json)
         return
+    _schedule(found, None if cancel else at or "02:00", search, json)
+
+
+def _schedule(runs: list[Run], at: str | None, search: bool, as_json: bool) -> None:
+    """Start each run's chain at that time, or end it for None."""
     from scoresteer.launch import scheduling
 
-    jobs, at = {}, at or "02:00"
-    for run in found:
-        if cancel:
-            scheduling.cancel(run)
-        jobs[str(run.path)] = None if cancel else scheduling.schedule(run, at, search)
-    lines = [f"{run}: job {job} runs at {at}." if job else f"{run}: cancelled." for run, job in jobs.items()]
-    print(jsonlib.dumps(jobs) if json else "\n".join(lines))
+    jobs: dict[str, str | None] = {}
+    failures: list[str] = []
+    for run in runs:
+        with _noting(failures):
+            if at is None:
+                scheduling.cancel(run)
+                jobs[str(run.path)] = None
+            else:
+                jobs[str(run.path)] = scheduling.schedule(run, at, search)
+    if as_json:
+        print(jsonlib.dumps(jobs))
+    else:
+        for path, job in jobs.items():
+            print(f"{path}: job {job} runs at {at}." if job else f"{path}: cancelled.")
+    if failures:
+        raise UserError("\n".join(dict.fromkeys(failures)))
 
 
 def _score(runs: list[Run], search: bool, devices: str, as_json: bool) -> None:
-    entries: list[dict[str, Any]] = []
+    entries: list[Entry] = []
     failures: list[str] = []
     with cluster.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
-            from scoresteer.launch.nightly import describe, score_new
+            from scoresteer.launch.nightly import score_new
         for run in runs:
-            try:
+            with _noting(failures):
                 scored, failed = score_new(run, layout.device, search)
-                entries, failures = entries + scored, failures + failed
-            except UserError as error:  # one run's trouble must not cost the others their night
-                failures.append(str(error))
+                entries += scored
+                failures += failed
     if cluster.rank() > 0:
         return
-    print(
-        jsonlib.dumps(entries, indent=2)
-        if as_json
-        else "\n".join(map(describe, entries)) or "Nothing new to score."
-    )
+    if as_json:
+        print(jsonlib.dumps([entry.model_dump() for entry in entries], indent=2))
+    else:
+        print("\n".join(entry.describe() for entry in entries) or "Nothing new to score.")
     if failures:
         raise UserError("\n".join(failures))
-    if any(entry["regression"] for entry in entries):
+    if any(entry.regression for entry in entries):
         raise typer.Exit(REGRESSION)
+
+
+@contextmanager
+def _noting(failures: list[str]) -> Iterator[None]:
+    """One run's trouble must not cost the others their night."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        failures.append(str(error))

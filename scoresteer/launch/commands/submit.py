@@ -35,7 +35,8 @@ def submit(
 
     out = out.expanduser().absolute()
     typed = [override.partition("=")[0] for override in overrides or ()]
-    runs = sweeps.expand(read_keys(config, overrides or ()) | resources, out, typed)
+    keys = submitting.with_setup(read_keys(config, overrides or ()).overridden(resources), config)
+    runs = sweeps.expand(keys, out, typed)
     script = submitting.training_script(out, runs)
     if dry_run:
         print(script, end="")

@@ -1,0 +1,117 @@
+"""The user's own lines of a job script: `slurm.setup` and `slurm.directives`.
+
+Setup lines often hold tokens, so a run keeps them in a file that only its owner can read. Both kinds run, so
+those found in a run's folder, which may be someone else's, enter a job only if this user has trusted them.
+"""
+
+import json
+import logging
+import os
+import shlex
+from pathlib import Path
+
+from scoresteer import trusted
+from scoresteer.errors import UserError
+from scoresteer.files import atomic
+from scoresteer.launch.config import Config, read_file
+from scoresteer.records import contents
+from scoresteer.records.run import Run
+from scoresteer.settings.job import Slurm
+
+log = logging.getLogger(__name__)
+
+HEADER = "# Written by scoresteer.\n"
+
+
+def write_private(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.write(text.encode())
+
+
+def check_ours(path: Path, mark: str) -> None:
+    """Refuse to go on if `path` exists and lacks the text by which we know a file that we wrote."""
+    if path.exists() and not has_mark(path, mark):
+        raise UserError(f"{path} was not written by scoresteer, and would be overwritten. Move it.")
+
+
+def has_mark(path: Path, mark: str) -> bool:
+    return path.is_file() and mark.encode() in path.read_bytes()
+
+
+def setup_file(run: Run) -> Path:
+    return run.slurm / "setup.yaml"
+
+
+def keep_setup(run: Run, lines: list[str]) -> None:
+    """Store these as the run's setup lines."""
+    check_ours(setup_file(run), HEADER)
+    if lines or setup_file(run).exists():
+        write_private(setup_file(run), f"{HEADER}setup: {json.dumps(lines, indent=2, ensure_ascii=False)}\n")
+
+
+def stored_setup(run: Run) -> tuple[list[str], Path]:
+    """Return the run's setup lines, trusted or not, and the file that holds them."""
+    path = setup_file(run)
+    try:
+        if has_mark(path, HEADER):
+            return Slurm(setup=read_file(path).get("setup", [])).setup, path
+    except PermissionError:
+        log.warning("Only its owner can read %s, so this job goes without those setup lines.", path)
+        return [], path
+    # Formats 1 and 2 stored them with the rest of the config.
+    if run.exists() and (lines := run.describe()["config"].get("slurm", {}).get("setup")):
+        return Slurm(setup=lines).setup, run.identity
+    if contents.is_ours(run.frozen):
+        return Slurm(setup=(read_file(run.frozen).get("slurm") or {}).get("setup", [])).setup, run.frozen
+    return [], path
+
+
+def keep_from_training(run: Run, config: Config) -> None:
+    """Keep the setup lines of a run that `train` starts or resumes, for its nightly jobs."""
+    if config.is_own("slurm.setup"):
+        trusted.trust_lines(config.slurm.setup)
+        keep_setup(run, config.slurm.setup)
+    elif not setup_file(run).exists():  # training is about to write run.json again, without them
+        keep_setup(run, config.slurm.setup or stored_setup(run)[0])
+    if config.is_own("slurm.directives"):
+        trusted.trust_lines(config.slurm.directives)
+
+
+def trusted_setup(run: Run) -> list[str]:
+    """Return the run's setup lines, if this user has trusted them."""
+    lines, path = stored_setup(run)
+    _check_trusted(run, "slurm.setup", lines, path)
+    return lines
+
+
+def trusted_slurm(run: Run) -> Slurm:
+    """Return the run's `slurm` section with its setup lines, if this user has trusted all that would run."""
+    settings, path = _stored_slurm(run)
+    _check_trusted(run, "slurm.directives", settings.directives, path)
+    return settings.model_copy(update={"setup": trusted_setup(run)})
+
+
+def trust(run: Run) -> list[Path]:
+    """Trust the lines that the run holds now. Return the files that hold them."""
+    setup, setup_path = stored_setup(run)
+    settings, config_path = _stored_slurm(run)
+    trusted.trust_lines(setup)
+    trusted.trust_lines(settings.directives)
+    return sorted(
+        {path for lines, path in [(setup, setup_path), (settings.directives, config_path)] if lines}
+    )
+
+
+def _stored_slurm(run: Run) -> tuple[Slurm, Path]:
+    if run.frozen.exists() and not run.exists():
+        return Slurm.given(read_file(run.frozen).get("slurm")), run.frozen
+    return Slurm.given(run.describe()["config"].get("slurm")), run.identity
+
+
+def _check_trusted(run: Run, key: str, lines: list[str], path: Path) -> None:
+    if not trusted.are_trusted(lines):
+        raise UserError(
+            f"The job would run the {key} lines of {path}, which you have not trusted. Read them, and if "
+            f"they are safe run `scoresteer trust {shlex.quote(str(run.path))}`."
+        )
