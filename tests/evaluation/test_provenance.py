@@ -17,7 +17,7 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.records.figures import Scores
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep, guided_by
-from tests.support import CLASSES, COMMAND, cli, train
+from tests.support import CLASSES, COMMAND, cli, spawn, train
 
 
 def evaluate(*arguments):
@@ -155,11 +155,16 @@ def test_two_evaluations_at_once_keep_each_others_cells(tiny_run, tmp_path):
     assert [cell["scale"] for cell in json.loads(path.read_text())["cells"]] == [1, 2, 3, 4]
 
 
-def test_of_two_samplings_at_once_one_is_refused(tiny_run, tmp_path):
-    command = ["sample", tiny_run.path, "--out", tmp_path, "--n", 100, "--steps", 200, "--batch-size", 100]
-    statuses, errors = at_once([*command, "--seed", 0], [*command, "--seed", 1])
-    assert sorted(statuses) == [0, 1] and "Choose another --out" in errors
-    assert json.loads((tmp_path / "samples.json").read_text())["seed"] == statuses.index(0)
+def test_a_second_sampling_into_one_folder_is_refused(tiny_run, tmp_path, monkeypatch):
+    command = ["sample", tiny_run.path, "--out", tmp_path, "--n", 2]
+
+    def interrupted(*arguments):
+        assert "Another `sample` job" in spawn(*command, "--seed", 1, status=1).stderr
+        return ss.sample(*arguments)
+
+    monkeypatch.setattr("scoresteer.steering.sweep.sample", interrupted)
+    cli(*command)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "samples.json", "sheet.png"]
 
 
 def cut(path):
