@@ -25,7 +25,7 @@ def ours(batch, steps, layers):
 
     import scoresteer as ss
     from scoresteer.launch.config import BUNDLED
-    from scoresteer.launch.data import open_data
+    from scoresteer.models.data import open_data
     from scoresteer.networks.hardware import keep_freed_memory
     from scoresteer.settings.data import Data
 

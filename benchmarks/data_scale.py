@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 
 
 def resident_mb():

@@ -6,7 +6,7 @@ import torch
 from common import report
 from judging import DEVICE, demo
 
-from scoresteer.lightning_modules.average import Average
+from scoresteer.optim.ema import Average
 from scoresteer.settings import training
 
 opened, _ = demo()

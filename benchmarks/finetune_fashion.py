@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import OUT, report
 
-from scoresteer.records.watch import FOLDER, Check
+from scoresteer.records.reward_checks import FOLDER, Check
 
 BASE = OUT / "finetune-base"
 RECIPE = [

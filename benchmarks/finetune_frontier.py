@@ -19,8 +19,8 @@ from PIL import Image
 import scoresteer as ss
 from scoresteer.adapters import Adapted, LoRA
 from scoresteer.launch.config import build_config, read_keys
-from scoresteer.launch.data import open_data
-from scoresteer.records.watch import Check
+from scoresteer.models.data import open_data
+from scoresteer.records.reward_checks import Check
 
 FOLDER, STEPS = OUT / "finetune-frontier", 10
 LAMBDAS = (0.1, 0.03, 0.01, 0.0)

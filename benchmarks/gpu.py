@@ -26,10 +26,10 @@ from scoresteer.diffusion import Randomness
 from scoresteer.diffusion.solvers import SOLVERS
 from scoresteer.evaluation.features import full_precision
 from scoresteer.launch.config import Config, build_config, read_keys
-from scoresteer.launch.tasks import build_model
-from scoresteer.lightning_modules.muon import orthogonalise
-from scoresteer.lightning_modules.parallel import arrange
+from scoresteer.models.tasks import build_model
 from scoresteer.networks.hardware import resolve_precision
+from scoresteer.optim.muon import orthogonalise
+from scoresteer.optim.sharding import arrange
 from scoresteer.records.run import Run
 from scoresteer.settings.model import Signature
 from scoresteer.settings.training import Execution

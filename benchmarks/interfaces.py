@@ -127,7 +127,7 @@ def start_up():
 
 
 if __name__ == "__main__":
-    for module in ("peft", "transformers.models.dinov2", "scoresteer.launch.training"):
+    for module in ("peft", "transformers.models.dinov2", "scoresteer.jobs.training"):
         __import__(module)
     with tempfile.TemporaryDirectory() as os.environ["SCORESTEER_CACHE"]:
         times = {}

@@ -19,8 +19,8 @@ SCALES = (1, 1.25, 1.5, 1.75, 2, 2.5, 3)
 
 def demo():
     """The demo's run, trained on first use, and its data."""
-    from scoresteer.launch.data import open_data
-    from scoresteer.launch.loading import open_model
+    from scoresteer.models.data import open_data
+    from scoresteer.models.loading import open_model
 
     if not (run := OUT / "demo").exists():
         subprocess.run([sys.executable, "-m", "scoresteer", "demo", "--out", run], check=True)

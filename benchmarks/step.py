@@ -18,9 +18,10 @@ import torch
 import torch.nn.functional as F
 from common import report, shards
 
-from scoresteer.launch import cluster, training
+from scoresteer.jobs import training
+from scoresteer.launch import processes as cluster
 from scoresteer.launch.config import build_config, read_keys
-from scoresteer.lightning_modules.muon import Muon
+from scoresteer.optim.muon import Muon
 from scoresteer.records.run import Run
 
 WINDOW = 25  # steps: one logging period, so that each window pays for one

@@ -123,7 +123,7 @@ def short(monkeypatch):
 
     monkeypatch.setattr(Schedule, "times", lambda self, steps: times(self, min(steps, 2)))
     monkeypatch.setattr(pl, "Trainer", Trainer)
-    monkeypatch.setattr("scoresteer.launch.training.check_keys", lambda settings: None)
+    monkeypatch.setattr("scoresteer.jobs.training.check_keys", lambda settings: None)
     monkeypatch.setattr(
         "scoresteer.networks.UNet", partial(ss.networks.UNet, size=UNet(widths=[8], blocks=1))
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from scoresteer.diffusion.conditions import per_sample
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
-from scoresteer.networks.latent import StableDiffusion
+from scoresteer.networks.pretrained.latent import StableDiffusion
 from scoresteer.settings.adaptation import Method
 
 FADE = 8.0

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, add_to_tokens, scaled
 from scoresteer.adapters.anatomy import blocks, pixel_shape
 from scoresteer.errors import UserError
-from scoresteer.networks.latent import StableDiffusion
 from scoresteer.networks.layers import CrossAttention, zeroed
+from scoresteer.networks.pretrained.latent import StableDiffusion
 from scoresteer.networks.vision import Vision
 from scoresteer.settings import adaptation
 

@@ -18,8 +18,8 @@ from scoresteer.adapters.lora import LoRA, adaptable
 from scoresteer.adapters.peft_config import PeftConfig
 from scoresteer.errors import UserError, require, suggest
 from scoresteer.files import atomic
-from scoresteer.networks.latent import StableDiffusion
-from scoresteer.networks.pretrained import UNetDenoiser
+from scoresteer.networks.pretrained.latent import StableDiffusion
+from scoresteer.networks.pretrained.pipeline import UNetDenoiser
 
 DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 IP_ADAPTER = "ip_adapter.safetensors"

@@ -11,11 +11,11 @@ from scoresteer import ranks
 from scoresteer.callbacks.retention import Retention
 from scoresteer.callbacks.rollback import resumed_divergence, roll_back
 from scoresteer.callbacks.step import EachStep
-from scoresteer.lightning_modules.divergence import Divergence
 from scoresteer.lightning_modules.objective import Objective, logging_period
-from scoresteer.lightning_modules.overflow import Diverged, Step
 from scoresteer.networks import checkpoints
 from scoresteer.networks.weights import collect, copy_into, trained_state
+from scoresteer.optim.divergence import Divergence
+from scoresteer.optim.overflow import Diverged, Step
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Checkpoint
 from scoresteer.signals import Stopped

@@ -8,7 +8,7 @@ from pytorch_lightning import Trainer
 from scoresteer.callbacks.checkpoints import Checkpoints
 from scoresteer.callbacks.step import EachStep
 from scoresteer.errors import DiskFull
-from scoresteer.lightning_modules.overflow import Diverged
+from scoresteer.optim.overflow import Diverged
 from scoresteer.records.run import Run
 
 

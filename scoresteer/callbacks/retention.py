@@ -8,8 +8,8 @@ import torch
 
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
+from scoresteer.records.reward_checks import last_passed_step
 from scoresteer.records.run import Run
-from scoresteer.records.watch import last_passed_step
 from scoresteer.settings.job import Checkpoint
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from scoresteer.files import unused
-from scoresteer.lightning_modules.divergence import SHORT, Divergence
 from scoresteer.lightning_modules.objective import Objective
+from scoresteer.optim.divergence import SHORT, Divergence
+from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
-from scoresteer.records.watch import FOLDER, Check
 
 log = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from scoresteer.datamodules.bad import Budget
-from scoresteer.datamodules.info import DataInfo
-from scoresteer.datamodules.labels import class_indices, sorted_classes
-from scoresteer.datamodules.manifest import key_of
-from scoresteer.datamodules.outliers import refuse_outliers
-from scoresteer.datamodules.sources.arrays import conditions_of, read_numpy
-from scoresteer.datamodules.streaming import StreamingDataModule
-from scoresteer.datamodules.streams import Batch
+from scoresteer.datamodules.pack.sources.arrays import conditions_of, read_numpy
+from scoresteer.datamodules.samples.bad import Budget
+from scoresteer.datamodules.samples.labels import class_indices, sorted_classes
+from scoresteer.datamodules.samples.outliers import refuse_outliers
+from scoresteer.datamodules.shards.info import DataInfo
+from scoresteer.datamodules.shards.manifest import key_of
+from scoresteer.datamodules.stream.batches import Batch
+from scoresteer.datamodules.stream.datamodule import StreamingDataModule
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Data
 from scoresteer.terminal import printable

@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
-from scoresteer.datamodules.order import LANES, samples_at
+from scoresteer.datamodules.stream.order import LANES, samples_at
 from scoresteer.diffusion.conditions import Condition, apply
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError

@@ -10,8 +10,8 @@ from pydantic import Field
 from ruamel.yaml import YAML
 
 from scoresteer.errors import UserError, suggest
-from scoresteer.launch import ignored
 from scoresteer.launch.bounded_yaml import DEEPEST, NotYAML, load_yaml
+from scoresteer.models import unread as ignored
 from scoresteer.records.run import Run
 from scoresteer.settings import adaptation, job, steering, training
 from scoresteer.settings import finetuning as tuning

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.launch import cluster, job_lines
+from scoresteer.jobs.resume import check_trainable
+from scoresteer.launch import processes as cluster
 from scoresteer.launch.config import BUNDLED, Config, build_config, read_keys
-from scoresteer.launch.resume import check_trainable
+from scoresteer.launch.slurm import setup_lines as job_lines
 from scoresteer.records import contents
 from scoresteer.records.run import Run
 from scoresteer.settings.finetuning import NO_DATA

@@ -8,7 +8,7 @@ from typing import Any
 
 from scoresteer.errors import UserError
 from scoresteer.launch.config import Config, Keys, build_config, build_configs
-from scoresteer.launch.slurm import plain_name
+from scoresteer.launch.slurm.commands import plain_name
 from scoresteer.settings.section import types_of
 
 MOST_RUNS = 1000  # SLURM's default limit on an array

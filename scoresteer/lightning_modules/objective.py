@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
-from scoresteer.lightning_modules import owned
-from scoresteer.lightning_modules.average import Average
-from scoresteer.lightning_modules.budget import Budget, learning_rate
-from scoresteer.lightning_modules.meter import Meter
-from scoresteer.lightning_modules.muon import Muon
-from scoresteer.lightning_modules.norms import clip, total_norm
-from scoresteer.lightning_modules.overflow import Diverged, Journal, RunningStatistics, Step
-from scoresteer.lightning_modules.parallel import arrange
 from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
+from scoresteer.optim import owned
+from scoresteer.optim.ema import Average
+from scoresteer.optim.meter import Meter
+from scoresteer.optim.muon import Muon
+from scoresteer.optim.norms import clip, total_norm
+from scoresteer.optim.overflow import Diverged, Journal, RunningStatistics, Step
+from scoresteer.optim.schedule import Budget, learning_rate
+from scoresteer.optim.sharding import arrange
 from scoresteer.settings import training as settings
 from scoresteer.settings.section import Given
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.networks.hub import files_digest
-from scoresteer.networks.latent import Latent
 from scoresteer.networks.model import Model
+from scoresteer.networks.pretrained.latent import Latent
 from scoresteer.networks.weights import digest
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import sample
-from scoresteer.networks.latent import Latent
+from scoresteer.networks.pretrained.latent import Latent
 from scoresteer.records.result import CFG_CONVENTION
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.cfg import CFG

@@ -8,9 +8,9 @@ import torch
 
 from scoresteer.adapters import Adapted, ControlNet, LoRA, Residual
 from scoresteer.diffusion.schedules import Discrete
-from scoresteer.lightning_modules.parallel import arrange
 from scoresteer.networks import fused, winograd
-from scoresteer.networks.pretrained import UNetDenoiser
+from scoresteer.networks.pretrained.pipeline import UNetDenoiser
+from scoresteer.optim.sharding import arrange
 from scoresteer.settings.training import Execution
 from tests.adapters.helpers import disturb, inputs
 

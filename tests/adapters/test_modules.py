@@ -14,9 +14,9 @@ from scoresteer.adapters.lora import default_targets
 from scoresteer.diffusion.conditions import drop
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.diffusion.schedules import Discrete
-from scoresteer.lightning_modules.parallel import arrange, blocks
 from scoresteer.networks import Model
-from scoresteer.networks.pretrained import UNetDenoiser
+from scoresteer.networks.pretrained.pipeline import UNetDenoiser
+from scoresteer.optim.sharding import arrange, blocks
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
 from tests.adapters.helpers import TASKS, disturb, inputs

@@ -9,8 +9,8 @@ import wandb
 
 import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
-from scoresteer.launch.commands.dashboard import workspace
-from scoresteer.launch.nightly import regression
+from scoresteer.jobs.nightly import regression
+from scoresteer.launch.cli.dashboard import workspace
 from scoresteer.networks import checkpoints
 from tests.support import assert_identical, cli, train, wandb_records
 
@@ -143,7 +143,7 @@ def test_a_wandb_failure_does_not_stop_training(tiny_shards, tiny_run, tmp_path,
     def fail(*arguments, **options):
         raise wandb.Error("out of order")
 
-    monkeypatch.setattr("scoresteer.callbacks.mirror._reported", set())
+    monkeypatch.setattr("scoresteer.callbacks.wandb._reported", set())
     monkeypatch.setattr(f"wandb.{broken}", fail)
     assert_identical(train(tiny_shards, tmp_path, "wandb.mode=offline"), tiny_run)
     assert "out of order" in caplog.text

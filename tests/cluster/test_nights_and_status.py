@@ -11,15 +11,15 @@ import typer
 import scoresteer as ss
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
+from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
-from scoresteer.records.watch import FOLDER, Check
 from tests.cluster.test_nightly_and_wandb import night
 from tests.support import cli
 
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr("scoresteer.launch.nightly.write_report", lambda run: None)
+    monkeypatch.setattr("scoresteer.jobs.nightly.write_report", lambda run: None)
 
 
 def add_result(run, like, step=12, shift=0.0, model=None, **protocol):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from scoresteer.callbacks import mirror
+from scoresteer.callbacks import wandb as mirror
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Wandb
 from tests.support import cli, files_of, spawn, train, train_arguments, wait_for, wandb_records

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 
 
 def picture(seed=0, height=24, width=32):

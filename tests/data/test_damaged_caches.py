@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from scoresteer.datamodules.imagesets import ImageSet
-from scoresteer.datamodules.shards import ShardDataModule
-from scoresteer.launch.data import open_data
+from scoresteer.datamodules.samples.imagesets import ImageSet
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.models.data import open_data
 from scoresteer.settings.data import Data
 from tests.data.helpers import contents, numbered
 

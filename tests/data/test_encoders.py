@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.text import TextEncoder

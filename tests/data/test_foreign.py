@@ -6,9 +6,9 @@ import pytest
 import torch
 import webdataset as wds
 
-from scoresteer.datamodules import foreign
-from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shards import foreign
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, contents, picture, planar, saved, write, write_tar
 

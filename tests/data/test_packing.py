@@ -9,13 +9,13 @@ import typer
 import webdataset as wds
 from typer.testing import CliRunner
 
-from scoresteer.datamodules import bad
-from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
-from scoresteer.datamodules.sources.opening import open_source
-from scoresteer.datamodules.writer import SplitWriter
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.pack.sources.opening import open_source
+from scoresteer.datamodules.pack.writer import SplitWriter
+from scoresteer.datamodules.samples import bad
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import UserError
-from scoresteer.launch.commands.pack import pack as command
+from scoresteer.launch.cli.pack import pack as command
 from tests.data.helpers import batches, contents, numbered, numbers, picture, planar, saved, write
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
-from scoresteer.datamodules.images import decode, pixels_of
-from scoresteer.datamodules.packing import pack
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.samples.images import decode, pixels_of
 from tests.data.helpers import contents, picture, saved, write
 from tests.support import cli
 

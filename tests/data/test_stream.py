@@ -10,8 +10,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from scoresteer.datamodules.order import LANES, samples_at
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.stream.order import LANES, samples_at
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, numbered, numbers, placed
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from scoresteer.datamodules.packing import pack
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, contents, picture, saved, write_tar
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from scoresteer.datamodules.shards import ShardDataModule
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from tests.data.helpers import batches, numbered, numbers
 
 ROOT = Path(__file__).parents[2]
@@ -86,7 +86,7 @@ def test_one_shard_trains_on_two_ranks(tmp_path):
 # For each line of input, print the process that made the next results. The loader is still alive at exit.
 SERVE = """
 import os, signal, sys
-from scoresteer.datamodules.workers import prefetch
+from scoresteer.datamodules.stream.workers import prefetch
 
 for number in (signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda *_: None)

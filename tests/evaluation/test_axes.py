@@ -11,10 +11,10 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
-from scoresteer.evaluation.tables import verdict
-from scoresteer.launch.loading import open_model
-from scoresteer.lightning_modules.average import Average, exponent
+from scoresteer.evaluation.report.tables import verdict
+from scoresteer.models.loading import open_model
 from scoresteer.networks import checkpoints
+from scoresteer.optim.ema import Average, exponent
 from scoresteer.records.result import Point, Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
-from scoresteer.datamodules.imagesets import ImageSet
+from scoresteer.datamodules.samples.imagesets import ImageSet
 from scoresteer.evaluation.features import Features
 from scoresteer.pixels import to_pixels
 from scoresteer.records.figures import Scored
@@ -85,7 +85,7 @@ def test_a_stopped_batch_goes_on(tiny_run, tmp_path, monkeypatch):
         drawn.append(len(x))
         return to_pixels(x * (torch.nan if len(drawn) == 3 else 1))
 
-    monkeypatch.setattr("scoresteer.launch.sampling.to_pixels", fragile)
+    monkeypatch.setattr("scoresteer.jobs.sampling.to_pixels", fragile)
     with pytest.raises(ss.UserError, match="NaN"):
         cli("sample", tiny_run.path, "--out", tmp_path / "parts", *options)
     cli("sample", tiny_run.path, "--out", tmp_path / "parts", *options)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import scoresteer as ss
+from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
-from scoresteer.records.watch import FOLDER, Check
 from tests.finetuning.test_runs import figures, tune
 from tests.support import cli
 
@@ -17,7 +17,7 @@ JOB = ["trainer.max_steps=8", "checkpoint={every: 0, keep: 1}", "evaluation.ever
 def hacking_after_step_two():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Check, "symptoms", lambda check, base: ["all alike"] if check.step > 2 else [])
-        patch.setattr("scoresteer.launch.training.write_report", lambda run: None)
+        patch.setattr("scoresteer.jobs.training.write_report", lambda run: None)
         yield
 
 

@@ -12,7 +12,7 @@ from scoresteer.diffusion.schedules import SCHEDULES
 from scoresteer.diffusion.solvers import transition
 from scoresteer.lightning_modules.ddpo import advantages, log_ratio
 from scoresteer.lightning_modules.finetuning import Visit
-from scoresteer.records.watch import Check
+from scoresteer.records.reward_checks import Check
 from scoresteer.steering.paths import divergence, precisions, pull_back, roll_out
 
 pytestmark = pytest.mark.filterwarnings(

@@ -6,7 +6,7 @@ import torch
 
 import scoresteer as ss
 from scoresteer.adapters import Adapted, Full, LoRA
-from scoresteer.records.watch import Check
+from scoresteer.records.reward_checks import Check
 
 pytestmark = pytest.mark.filterwarnings("ignore:Found .* in eval mode", "ignore:Total length of")
 

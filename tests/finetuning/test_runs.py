@@ -11,8 +11,8 @@ import transformers
 
 import scoresteer as ss
 from scoresteer.datamodules.prompts import read_prompts
+from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
-from scoresteer.records.watch import FOLDER, Check
 from tests.adapters.conftest import ddpm, stable
 from tests.support import assert_identical, cli, curve, final_state, spawn, wandb_records
 
@@ -43,7 +43,7 @@ def figures(run):
 @pytest.fixture(autouse=True)
 def no_reports(monkeypatch):
     """Their plots would take longer than these jobs."""
-    monkeypatch.setattr("scoresteer.launch.training.write_report", lambda run: None)
+    monkeypatch.setattr("scoresteer.jobs.training.write_report", lambda run: None)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +110,7 @@ def test_two_ranks_equal_one_though_a_group_straddles_them(base, red, tmp_path):
 
 
 def test_the_report_and_wandb_show_the_figures_together(tuned):
-    from scoresteer.evaluation.report import write_report
+    from scoresteer.evaluation.report.page import write_report
 
     write_report(tuned)
     section = tuned.report.read_text().partition('id="reward"')[2].partition("</section>")[0]

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 
 import scoresteer as ss
-from scoresteer.lightning_modules.average import exponent
 from scoresteer.networks import checkpoints
+from scoresteer.optim.ema import exponent
 from scoresteer.records.run import Run
 from tests.support import cli
 

@@ -34,13 +34,13 @@ SHORT = [
 # Two ranks meet once and run every job, because starting them costs more than all the jobs do.
 RANKS = """
 import json, sys
-from scoresteer.launch import cluster
+from scoresteer.launch import processes as cluster
 from scoresteer.launch.config import build_config, read_keys
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Trainer
 
 with cluster.joined(Trainer(devices=2, accelerator="cpu")) as layout:
-    from scoresteer.launch import training
+    from scoresteer.jobs import training
     from scoresteer.lightning_modules import finetuning
     training.write_report, finetuning.CALIBRATION = lambda run: None, 8
     for out, (config, *overrides) in json.loads(sys.argv[1]).items():

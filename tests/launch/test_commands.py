@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
-from scoresteer.datamodules.images import read_image
+from scoresteer.datamodules.samples.images import read_image
 from scoresteer.launch.config import Config, build_config, read_keys
 from scoresteer.pixels import to_pixels
 from scoresteer.settings.model import Signature

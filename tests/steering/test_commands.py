@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import scoresteer as ss
-from scoresteer.datamodules.images import read_image
+from scoresteer.datamodules.samples.images import read_image
 from scoresteer.records.run import Run
 from tests.support import CLASSES, TINY, assert_identical, cli, curve, tiny_vae, train
 

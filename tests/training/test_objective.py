@@ -8,11 +8,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import scoresteer as ss
 from scoresteer.diffusion import Randomness
-from scoresteer.lightning_modules.average import Average, exponent
-from scoresteer.lightning_modules.budget import learning_rate
-from scoresteer.lightning_modules.muon import Muon, hidden_matrices, orthogonalise
 from scoresteer.networks.layers import Fused
 from scoresteer.networks.weights import trained_state
+from scoresteer.optim.ema import Average, exponent
+from scoresteer.optim.muon import Muon, hidden_matrices, orthogonalise
+from scoresteer.optim.schedule import learning_rate
 from scoresteer.settings.training import Optimizer
 
 

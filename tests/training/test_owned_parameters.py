@@ -12,7 +12,7 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer import ranks
-from scoresteer.launch.tasks import dsm
+from scoresteer.models.tasks import dsm
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from tests.support import assert_identical, cli, curve, spawn, train, train_arguments
@@ -79,7 +79,7 @@ def test_they_resume_exactly_and_stay_out_of_the_model(weighted, tiny_shards, ti
 def test_two_ranks_train_them_as_one_does(weighted, tiny_shards, tmp_path, strategy):
     (tmp_path / "job.py").write_text(
         "from scoresteer.launch import cli\n"
-        "from scoresteer.launch.tasks import dsm\n"
+        "from scoresteer.models.tasks import dsm\n"
         "from tests.training.test_owned_parameters import objective\n"
         "dsm.objective = objective\n"
         "cli.main()\n"

@@ -9,9 +9,9 @@ import torch
 
 import scoresteer as ss
 from scoresteer import signals
-from scoresteer.launch import training
+from scoresteer.jobs import training
+from scoresteer.jobs.resume import check_unchanged
 from scoresteer.launch.config import build_config, read_keys
-from scoresteer.launch.resume import check_unchanged
 from scoresteer.records.run import Run
 from tests.support import assert_identical, cli, curve, during_step, files_of, train
 
@@ -117,7 +117,7 @@ def test_a_renamed_run_is_not_requeued_under_its_old_name(tiny_shards, tmp_path,
         (tmp_path / "old").rename(tmp_path / "new")
         os.kill(os.getpid(), signal.SIGUSR1)
 
-    monkeypatch.setattr("scoresteer.launch.slurm.requeue", lambda: pytest.fail("requeued"))
+    monkeypatch.setattr("scoresteer.launch.slurm.commands.requeue", lambda: pytest.fail("requeued"))
     with during_step(3, rename_and_warn), pytest.raises(signals.Stopped):
         train(tiny_shards, tmp_path / "old")
     assert list(Run(tmp_path / "new").checkpoints()) == [3] and f"--out {tmp_path / 'new'}" in caplog.text

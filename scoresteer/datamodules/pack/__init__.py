@@ -1,0 +1,1 @@
+"""Writing shards from folders, archives, tables and arrays."""

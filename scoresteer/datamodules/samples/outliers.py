@@ -1,0 +1,56 @@
+"""Finite values that are too large to be data, such as a code for "missing" or the wrong unit."""
+
+from pathlib import Path
+
+import numpy as np
+
+from scoresteer.datamodules.samples.bad import BadSample
+from scoresteer.errors import UserError
+
+# A network takes these as they are. Shards are read a sample at a time, so their limits are absolute.
+LIMITS = {"vector": 1e6, "latent": 1e4, "text": 1e4}
+JUMP = 1000
+
+
+def check_magnitude(role: str, values: np.ndarray) -> None:
+    """Refuse one sample's vector, latent or text embedding, if it would swamp or overflow a step."""
+    largest = float(np.abs(values).max(initial=0))
+    if not largest <= LIMITS[role]:
+        raise BadSample(f"its {role} holds {largest:.3g}, past the limit of {LIMITS[role]:,.0f}")
+
+
+def refuse_outliers(splits: dict[str, np.ndarray], role: str, path: Path) -> None:
+    """Refuse the splits' arrays (N, C, ...) if a few samples lie `JUMP` times as far out as all others.
+
+    Distances are from the median of each of the C coordinates. It is a gap that counts, not a number of
+    deviations, so that any unit and any heavy tail passes.
+    """
+    highs = np.concatenate([array.max(tuple(range(2, array.ndim))) for array in splits.values()])
+    lows = np.concatenate([array.min(tuple(range(2, array.ndim))) for array in splits.values()])
+    count = len(highs)
+    few = min(max(10, count // 100), count // 4)
+    if not few:
+        return
+    for coordinate in range(highs.shape[1]):
+        high = highs[:, coordinate].astype(np.float64)
+        low = lows[:, coordinate].astype(np.float64)
+        center = np.median(high)
+        distances = np.maximum(high - center, center - low)
+        if not _has_gap(distances, few, center):
+            continue
+        row = int(distances.argmax())
+        value = max(high[row], low[row], key=lambda value: abs(value - center))
+        trained = len(splits["train"])
+        sample = f"Sample {row}" if row < trained else f"Held-out sample {row - trained}"
+        raise UserError(
+            f"{sample} of {path} holds {value:.3g} in coordinate {coordinate} of its {role}, over {JUMP:,} "
+            "times as far out as the rest. Mend or remove it or, if it is real, train on logarithms."
+        )
+
+
+def _has_gap(distances: np.ndarray, few: int, center: float) -> bool:
+    """Return whether, among the `few` + 1 largest distances, one is `JUMP` times the next."""
+    largest = np.sort(np.partition(distances, -few - 1)[-few - 1 :])
+    if largest[0] == 0:  # A coordinate that is nearly always the same has no scale of its own.
+        largest = largest.clip(min=JUMP * max(abs(center), 1))
+    return bool((largest[1:] / JUMP > largest[:-1]).any())

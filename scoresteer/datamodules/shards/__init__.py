@@ -1,0 +1,1 @@
+"""Reading WebDataset shards: ours and other people's, local and remote."""

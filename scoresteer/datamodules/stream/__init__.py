@@ -1,0 +1,1 @@
+"""The endless, resumable stream of batches that the DataModules share."""

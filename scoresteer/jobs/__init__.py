@@ -1,0 +1,1 @@
+"""The functions behind `ss.train`, `evaluate`, `score`, `export` and the commands."""

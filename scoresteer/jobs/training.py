@@ -1,0 +1,156 @@
+"""Assembling and running a training job."""
+
+import logging
+import signal
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from scoresteer import ranks, signals
+from scoresteer.callbacks.checkpoints import Checkpoints
+from scoresteer.callbacks.first_save import FirstSave
+from scoresteer.callbacks.grid import GuidanceGrid
+from scoresteer.callbacks.monitor import MetricsFile, Monitor
+from scoresteer.callbacks.preemption import Deadline, Preemption, vote
+from scoresteer.callbacks.wandb import mirrored
+from scoresteer.datamodules.prompts import Prompts
+from scoresteer.errors import DiskFull, UserError
+from scoresteer.evaluation.grid import Grid
+from scoresteer.evaluation.progress import console
+from scoresteer.evaluation.report.page import write_report
+from scoresteer.evaluation.report.tables import terminal_table
+from scoresteer.jobs.failures import explain
+from scoresteer.jobs.resume import take_over
+from scoresteer.jobs.trainer import check_keys, make_trainer
+from scoresteer.launch.config import Config
+from scoresteer.launch.processes import Layout
+from scoresteer.launch.slurm import commands as slurm
+from scoresteer.models import pins
+from scoresteer.models.tasks import build_model, data_of, prepared, task_of
+from scoresteer.networks import checkpoints
+from scoresteer.records.result import Result
+from scoresteer.records.run import Run
+from scoresteer.settings.job import without_secrets
+from scoresteer.settings.model import Signature
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, run: Run, layout: Layout) -> Result | None:
+    """Start or resume the run, and return its last grid. Every rank must call it."""
+    check_keys(config.trainer)
+    config.check_batch(ranks.count())
+    config = prepared(config, run)
+    data = data_of(config)
+    task = task_of(config)
+    chief = ranks.rank() == 0
+    signature = Signature.of(data.info)
+    model = ranks.leading(lambda: build_model(config, signature))
+    options = {key: getattr(config, key) for key in ("seed", "optimizer", "ema", "execution")}
+    module = task.objective(config, model, **options)
+    config = ranks.first(partial(pins.completed, config, signature))
+
+    def publish(result: Result) -> None:
+        write_report(run)
+        if module.progress < 1 and result.step != config.trainer.max_steps:  # the command prints the last one
+            console.print(terminal_table(result))
+
+    scoring = config.evaluation.model_dump() | ({"every": 0} if isinstance(data, Prompts) else {})
+    grid = GuidanceGrid(run.evaluations, data, partial(task.sweep, config), publish, **scoring)
+    if scoring["every"]:  # now, so that missing features stop the job before it writes anything
+        grid.grid = Grid(data, config.evaluation, layout.device, vote)
+    watches = []
+    if config.evaluation.every and hasattr(task, "watch"):
+        watches.append(watch := task.watch(config, run, partial(write_report, run)))
+        watch.features = grid.grid and grid.grid.features
+        watch.load(data, layout.device)
+
+    with ExitStack() as stack:
+        resume = _claim(stack, run, config, signature, data.info.fingerprint)
+        for writer in (grid, *watches):
+            writer.out = run.lasting_path / writer.out.name
+        step = resume.get("step", 0)
+        seconds = config.trainer.max_time
+        timer = Deadline(timedelta(seconds=seconds) if seconds else None)
+        header = _header(run, config, signature)
+        saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
+        monitor = Monitor(run, config.trainer.enable_progress_bar)
+        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *watches, grid, monitor]
+        metrics = MetricsFile(run)
+        mirror = stack.enter_context(mirrored(run, config.wandb, "train")) if chief else []
+        trainer = make_trainer(config.trainer, layout, step, callbacks, [metrics, *mirror])
+        _report(run, state="running", step=step, job=slurm.current_job(), seconds_left=None, error=None)
+        try:
+            trainer.fit(module, datamodule=data)
+            metrics.flush()
+            if chief and grid.result is None:
+                write_report(run)
+        except signals.Stopped as stop:
+            _report(run, state="stopped", step=trainer.global_step)
+            if chief:
+                log.info("Stopped by %s, and saved at step %d.", stop.signal.name, trainer.global_step)
+                with suppress(DiskFull):
+                    metrics.flush()
+                stack.close()  # W&B first: requeueing makes SLURM end its helper process
+                _requeue(run, stop)
+            raise
+        except Exception as error:
+            if run.was_deleted():
+                raise UserError(
+                    "The run's folder was deleted, or moved to another file system, during training. "
+                    "If it was moved, resume it there with --out."
+                ) from error
+            with suppress(OSError):  # it must not hide the first error
+                _report(run, state="failed", step=trainer.global_step, error=explain(error) or str(error))
+            raise
+        _report(run, state="finished", step=trainer.global_step, seconds_left=0)
+    return grid.result
+
+
+def _claim(
+    stack: ExitStack, run: Run, config: Config, signature: Signature, fingerprint: str
+) -> dict[str, Any]:
+    """Lock the run on rank 0, and give every rank the checkpoint to resume from: empty for a new run."""
+    checkpoint: dict[str, Any] = {}
+
+    def claim() -> int | None:
+        run.path.mkdir(parents=True, exist_ok=True)
+        run.hold()
+        stack.enter_context(run.locked("train"))
+        checkpoint.update(take_over(run, config, signature, fingerprint))
+        pins.keep_reward(config, run)
+        return checkpoint.get("step")
+
+    step = ranks.first(claim)
+    run.hold()
+    return checkpoints.read(run.checkpoint(step)) if step and not checkpoint else checkpoint
+
+
+def _header(run: Run, config: Config, signature: Signature) -> dict[str, Any]:
+    """Return what each checkpoint says of its run: enough to build the model, and to make run.json again."""
+    identity = ranks.first(run.describe)
+    return {
+        "config": without_secrets(config.plain()),
+        "signature": signature.model_dump(mode="json"),
+        "run": {key: identity[key] for key in ("id", "data", "home")},
+    }
+
+
+def _report(run: Run, **status: str | int | None) -> None:
+    """Update status.json on rank 0, if there is room: it is not worth a job, or its requeueing."""
+    if ranks.rank() == 0:
+        with suppress(DiskFull):
+            run.update_status(**status)
+
+
+def _requeue(run: Run, stop: signals.Stopped) -> None:
+    """Requeue a job that was warned of its time limit, unless it has been cancelled since."""
+    if stop.signal != signal.SIGUSR1 or signals.received == signal.SIGTERM:
+        return
+    if run.was_renamed():  # the job's script would start a second run under the old name
+        log.warning(
+            "The run has been renamed, so the job is not requeued. Resume it with --out %s.", run.path
+        )
+    else:
+        slurm.requeue()

@@ -1,0 +1,51 @@
+"""Keeping a new run off the user's own files."""
+
+import filecmp
+import os
+from pathlib import Path
+
+from scoresteer import trusted
+from scoresteer.errors import UserError
+from scoresteer.launch.config import Config
+from scoresteer.records import contents
+from scoresteer.records import reward_checks as watch
+from scoresteer.records.run import Run
+
+# What a run may replace or delete. Other files, such as logs in slurm/, can share its folders.
+FILES = ("run.json", "config.yaml", "metrics.jsonl", "metrics.stale", trusted.KEPT)
+FOLDERS = ("checkpoints", "evaluations", "nightly", watch.FOLDER)
+REWARD_COPIES = ("reward.py", "predictor.pt")
+
+
+def check_folder_is_free(run: Run, config: Config) -> None:
+    """Refuse to start a run in a folder where it would replace a file that we did not write."""
+    if taken := _taken(run, config):
+        raise UserError(
+            f"{run.path} is no run, but holds {taken[0].relative_to(run.path)}, which a run would overwrite. "
+            "Move that, or choose another --out."
+        )
+
+
+def _taken(run: Run, config: Config) -> list[Path]:
+    rewards = run.path / watch.FOLDER
+    paths = [run.path / name for name in FILES]
+    paths += [run.path / name for name in FOLDERS if not (run.path / name).is_dir()]
+    paths += [*run.checkpoints().values(), *rewards.glob("step-*")]
+    if not contents.is_ours(run.report):  # `evaluate --out` may have been here
+        paths.append(run.report)
+    if not contents.is_ours(run.frozen):  # not submitted
+        paths += [run.nightly / "job.sh", run.nightly / "history.json"]
+        if not contents.is_ours(run.status):
+            paths.append(run.status)
+    paths += [rewards / name for name in REWARD_COPIES]
+    if not _is_base(run.path / "base.pt", config):
+        paths.append(run.path / "base.pt")
+    return [path for path in paths if os.path.lexists(path)]
+
+
+def _is_base(path: Path, config: Config) -> bool:
+    """Return whether the file is the job's base, or the copy of it that a job makes before its run begins."""
+    if config.base is None or not path.is_file():
+        return False
+    sources = [Path(config.base), *Run(config.base).checkpoints().values()]
+    return any(source.is_file() and filecmp.cmp(source, path) for source in sources)

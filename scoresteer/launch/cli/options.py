@@ -1,0 +1,99 @@
+"""Options and output that commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import rich
+import typer
+
+from scoresteer.errors import UserError
+from scoresteer.records.result import Result
+from scoresteer.settings.evaluation import Judging, Sampling
+from scoresteer.settings.section import Section
+from scoresteer.settings.steering import METHODS, Steering
+
+
+def option(section: type[Section], key: str) -> Any:
+    """An option that stands for a setting, and shares its help."""
+    return typer.Option(help=section.model_fields[key].description, show_default=False)
+
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a preset.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=1e-4.")
+]
+RunOut = Annotated[Path, typer.Option(help="The run's folder.")]
+Runs = Annotated[list[Path], typer.Argument(help="Runs, or the folder of a sweep.")]
+ModelName = Annotated[
+    str, typer.Argument(help="A run, a checkpoint file, an export, a diffusers folder or hub id.")
+]
+Step = Annotated[int | None, typer.Option(help="The run's checkpoint to use; by default its newest.")]
+Devices = Annotated[
+    str, typer.Option(help="Ranks to start. `auto` is one per GPU, or those of srun or torchrun.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Steps = Annotated[int | None, option(Sampling, "steps")]
+Sampler = Annotated[str | None, option(Sampling, "sampler")]
+Interval = Annotated[str | None, option(Sampling, "interval")]
+Seed = Annotated[int | None, option(Sampling, "seed")]
+BatchSize = Annotated[int | None, option(Sampling, "batch_size")]
+Ema = Annotated[float | None, typer.Option(help="The length of the weight average to use.")]
+Features = Annotated[str | None, option(Judging, "features")]
+Weights = Annotated[str | None, option(Judging, "weights")]
+ReferenceSize = Annotated[int | None, option(Judging, "reference_size")]
+Method = Annotated[
+    str | None, typer.Option(help=f"Steer by one of: {', '.join(METHODS)}. The scale is its strength.")
+]
+Reward = Annotated[str | None, option(Steering, "reward")]
+Guide = Annotated[str | None, option(Steering, "guide")]
+MethodOptions = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the method, such as particles=32.")
+]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[:STRENGTH]", help="An adapter to stack on: ours, or a diffusers or peft LoRA."
+    ),
+]
+
+
+def steering(arguments: dict[str, Any], changes: dict[str, Any]) -> Steering | None:
+    """The method that the arguments ask for. `changes` gains the sampling settings that it implies."""
+    values = {key: arguments[key] for key in ("method", "reward", "guide") if arguments[key] is not None}
+    values |= dict(text.partition("=")[::2] for text in arguments["option"] or ())
+    if values in ({}, {"method": "cfg"}):
+        return None
+    if "method" not in values:
+        raise UserError(f"--reward, --guide and --option need a --method. Choose from: {', '.join(METHODS)}.")
+    how = Steering(**values)
+    method = METHODS[how.method]
+    sampler = "ddim" if how.repeats > 1 else method.sampler
+    if sampler and changes.setdefault("sampler", sampler) != sampler:
+        raise UserError(f"This method always samples by {sampler}, so leave out --sampler.")
+    # A run's own interval is that of its CFG.
+    if changes.setdefault("interval", None) and "interval" not in method.options:
+        raise UserError(f"--method {how.method} has no interval, so leave out --interval.")
+    if "scales" in arguments:
+        changes.setdefault("scales", method.scales)
+        changes.setdefault("intervals", ())
+    return how
+
+
+def given(section: type[Section], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were given and are keys of the section, once it has accepted them."""
+    values = {
+        key: value for key, value in arguments.items() if key in section.model_fields and value is not None
+    }
+    section(**values)
+    return values
+
+
+def show_result(result: Result | None, report: Path, as_json: bool) -> None:
+    from scoresteer.evaluation.report.tables import terminal_table
+
+    if as_json:
+        print(result.model_dump_json(indent=2) if result else "null")
+        return
+    if result:
+        rich.print(terminal_table(result))
+    print(f"Report: {report}")

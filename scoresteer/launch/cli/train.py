@@ -1,0 +1,33 @@
+"""`scoresteer train` and `scoresteer demo`."""
+
+import signal
+from pathlib import Path
+
+from scoresteer import signals
+from scoresteer.jobs.resume import check_trainable
+from scoresteer.launch import processes as cluster
+from scoresteer.launch.cli.options import ConfigName, Json, Overrides, RunOut, show_result
+from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.preflight import ready
+from scoresteer.launch.startup import heavy_imports
+from scoresteer.records.run import Run
+
+
+def train(config: ConfigName, out: RunOut, overrides: Overrides = None, json: Json = False) -> None:
+    """Train a model, or resume its run if that has a checkpoint."""
+    signals.defer(signal.SIGUSR1, signal.SIGTERM)  # from the start: by default they kill
+    run = Run(out)
+    run.hold()  # at once: renamed while the data is being opened, a run would otherwise start over
+    resolved = ready(build_config(read_keys(config, overrides or ())), run)
+    check_trainable(run, resolved)
+    with cluster.joined(resolved.trainer) as layout:
+        with heavy_imports():
+            from scoresteer.jobs import training
+        result = training.train(resolved, run, layout)
+    if cluster.rank() == 0:
+        show_result(result, run.report, json)
+
+
+def demo(out: RunOut = Path("runs/demo"), overrides: Overrides = None, json: Json = False) -> None:
+    """Train on the bundled Fashion-MNIST images, try a grid of guidance scales, and write a report."""
+    train("demo", out, overrides, json)

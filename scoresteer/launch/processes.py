@@ -1,0 +1,168 @@
+"""Finding the other ranks: under torchrun, under srun, or by starting them here.
+
+All three end in torchrun's environment variables, which is the only form that the rest of the code sees.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn
+
+from scoresteer.errors import UserError
+from scoresteer.host import cores
+from scoresteer.jobs.failures import LOST_RANK
+from scoresteer.launch.slurm.commands import run_command
+from scoresteer.launch.startup import heavy_imports
+from scoresteer.settings.job import Trainer
+
+if TYPE_CHECKING:
+    import torch
+
+HELD = (signal.SIGUSR1, signal.SIGTERM)
+PARENT = "SCORESTEER_PARENT"  # in ranks that rank 0 started, its process id
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int
+    per_node: int
+    device: "torch.device"
+
+
+def rank() -> int:
+    """This process's rank, known before the ranks meet."""
+    return int(os.environ.get("RANK") or (os.environ["SLURM_PROCID"] if _srun_tasks() > 1 else 0))
+
+
+@contextmanager
+def joined(settings: Trainer) -> Iterator[Layout]:
+    """Meet the other ranks. Counts that disagree with the launcher's are refused first: they would hang."""
+    children: list[subprocess.Popen[bytes]] = []
+    launcher = "torchrun" if "LOCAL_WORLD_SIZE" in os.environ else "srun" if _srun_tasks() > 1 else None
+    if launcher == "srun":
+        _adopt_srun()
+    if launcher:
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+    else:
+        per_node = max(1, _gpus(settings)) if settings.devices == "auto" else settings.devices
+    nodes = int(os.environ["WORLD_SIZE"]) // per_node if launcher else 1
+    for key, actual, what in [("devices", per_node, "rank(s) per node"), ("num_nodes", nodes, "node(s)")]:
+        if (wanted := getattr(settings, key)) not in ("auto", actual):
+            raise UserError(
+                f"trainer.{key}={wanted}, but {launcher or 'this command, without srun,'} started "
+                f"{actual} {what}. Make them agree, or set trainer.{key}=auto."
+            )
+    _share_cores(per_node)
+    try:
+        if not launcher and per_node > 1:
+            children = _start_ranks(per_node)
+        if PARENT in os.environ:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD)
+            threading.Thread(target=_follow_parent, daemon=True).start()
+        with _process_group(settings, nodes * per_node, per_node) as device:
+            yield Layout(nodes, per_node, device)
+        for child in children:
+            child.wait()
+    finally:
+        for child in children:
+            child.kill()
+
+
+def _gpus(settings: Trainer) -> int:
+    with heavy_imports():
+        import torch
+    return 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
+
+
+@contextmanager
+def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["torch.device"]:
+    gpus = _gpus(settings)
+    import torch
+    import torch.distributed as dist
+
+    from scoresteer.networks.hardware import keep_freed_memory
+
+    if gpus < per_node and (gpus or settings.accelerator in ("cuda", "gpu")):
+        raise UserError(
+            f"{per_node} rank(s) per node need as many GPUs, but this process sees {gpus}. Lower "
+            "trainer.devices, or under SLURM ask with --gpus-per-node, so that each rank sees them all."
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
+    if world > 1:
+        dist.init_process_group("nccl" if gpus else "gloo")
+    yield device
+    if world > 1:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _share_cores(per_node: int) -> None:
+    """Unless told otherwise, each rank would start a thread for every core of the node."""
+    if per_node > 1 and "OMP_NUM_THREADS" not in os.environ:
+        share = os.environ.get("SLURM_CPUS_PER_TASK") if _srun_tasks() > 1 else None
+        os.environ["OMP_NUM_THREADS"] = share or str(max(1, cores() // per_node))
+
+
+def _srun_tasks() -> int:
+    typed = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # in `srun --pty bash`, no other task runs this
+    return 1 if typed else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def _adopt_srun() -> None:
+    env, nodes = os.environ, int(os.environ["SLURM_STEP_NUM_NODES"])
+    if "," in (spread := env["SLURM_STEP_TASKS_PER_NODE"]):
+        raise UserError(f"srun spread its tasks unevenly over the nodes ({spread}). Use --ntasks-per-node.")
+    env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], GROUP_RANK=env["SLURM_NODEID"])
+    env.update(WORLD_SIZE=str(_srun_tasks()), LOCAL_WORLD_SIZE=str(_srun_tasks() // nodes))
+    # Jobs and steps that share a node get different ports, below the range of outgoing connections.
+    env.setdefault(
+        "MASTER_PORT", str(15000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 15000)
+    )
+    if "MASTER_ADDR" not in env:
+        hosts = run_command("scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"])
+        env["MASTER_ADDR"] = hosts.split()[0]
+
+
+def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:
+    """Become rank 0, and run this same command again for each other rank."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    os.environ.update(
+        RANK="0", LOCAL_RANK="0", GROUP_RANK="0", WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
+    )
+    command, env = [sys.executable, *sys.orig_argv[1:]], {**os.environ, PARENT: str(os.getpid())}
+    # A new rank inherits this block, which holds stop signals back until it has its handlers.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)
+    children = [
+        subprocess.Popen(command, env=env | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(1, count)
+    ]
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    threading.Thread(target=_follow_children, args=(children,), daemon=True).start()
+    return children
+
+
+# A rank that died before the rendezvous would leave the others waiting for half an hour.
+def _follow_parent() -> None:
+    while os.getppid() == int(os.environ[PARENT]):
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _follow_children(children: list[subprocess.Popen[bytes]]) -> NoReturn:
+    while not (dead := [(r, child.returncode) for r, child in enumerate(children, 1) if child.poll()]):
+        time.sleep(0.5)
+    time.sleep(10)  # normally this rank has noticed, and left in good order, by now
+    number, status = dead[0]
+    print(f"Error: rank {number} ended with status {status}. {LOST_RANK}", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Submitting to SLURM: training jobs, and the chain of nightly jobs."""

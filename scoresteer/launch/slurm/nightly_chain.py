@@ -1,0 +1,53 @@
+"""The chain of nightly SLURM jobs. Each queues the next with `sbatch --begin`, so no scrontab is needed."""
+
+import hashlib
+
+from scoresteer.errors import UserError
+from scoresteer.launch.config import Config, build_config, read_keys
+from scoresteer.launch.slurm import commands as slurm
+from scoresteer.launch.slurm import setup_lines as job_lines
+from scoresteer.launch.slurm.submit import fetch
+from scoresteer.records.run import Run
+
+SCRIPT_MARK = "-m scoresteer nightly"  # in the scripts of every release
+
+
+def _job_name(run: Run) -> str:
+    """The chain's jobs are known by their name, as their ids change every night."""
+    place = hashlib.sha256(bytes(run.path.resolve())).hexdigest()[:6]
+    return f"nightly-{slurm.plain_name(run.path.name)}-{place}"
+
+
+def schedule(run: Run, at: str, search: bool) -> str:
+    """Queue the first night, in place of any that is waiting. Returns its job's id."""
+    slurm.run_command("sbatch", "--version")
+    script_path = run.nightly / "job.sh"
+    job_lines.check_ours(script_path, SCRIPT_MARK)
+    settings = job_lines.trusted_slurm(run)
+    config = Config(**run.describe()["config"]) if run.exists() else build_config(read_keys(str(run.frozen)))
+    if config.data and config.data.is_arrays:
+        raise UserError(f"Nightly evaluation scores images, and {run.path} trains on arrays.")
+    fetch(config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 1})}), run)
+    gpus = min(config.slurm.gpus or 0, 1) if config.nightly.gpus is None else config.nightly.gpus
+    options = {
+        "job-name": _job_name(run),
+        "nodes": 1,
+        "ntasks": 1,
+        "gpus-per-node": gpus,
+        "time": config.nightly.time,
+        "mail-type": "FAIL" if config.nightly.mail else None,  # a regression exits with 3
+    }
+    clear = ["scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}"]
+    queue = slurm.sbatch_command(script_path, "%j.log", f"--begin={at}")
+    values = {"run": run.path, "clear": clear, "queue": queue, "search": search}
+    script = slurm.script("nightly.sh.jinja", settings, options, **values)
+    job_lines.write_private(script_path, script)
+    slurm.run_command(*clear)
+    return slurm.sbatch(queue)
+
+
+def cancel(run: Run) -> None:
+    # First, so that a job which is starting cannot queue another.
+    if job_lines.has_mark(run.nightly / "job.sh", SCRIPT_MARK):
+        (run.nightly / "job.sh").unlink()
+    slurm.run_command("scancel", "--me", f"--name={_job_name(run)}")

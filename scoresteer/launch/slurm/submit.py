@@ -1,0 +1,151 @@
+"""Training as a SLURM job."""
+
+import re
+from pathlib import Path
+
+from scoresteer import trusted
+from scoresteer.errors import UserError
+from scoresteer.files import write_text
+from scoresteer.jobs.resume import check_unchanged
+from scoresteer.launch.config import Config, Keys
+from scoresteer.launch.preflight import checked
+from scoresteer.launch.slurm import commands as slurm
+from scoresteer.launch.slurm import setup_lines as job_lines
+from scoresteer.records.run import Run
+
+SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
+
+
+def with_setup(keys: Keys, source: str) -> Keys:
+    """Return the keys, with the run's setup lines if `source` is a run's config, which leaves them out."""
+    path = Path(source).expanduser().absolute()
+    if "slurm.setup" in keys or not path.is_file():
+        return keys
+    for run in (Run(path.parent), Run(path.parent.parent)):
+        if path == run.frozen or (path == run.config and run.exists()):
+            return keys.overridden({"slurm.setup": job_lines.trusted_setup(run)})
+    return keys
+
+
+def _ranks_per_node(config: Config) -> int:
+    return config.trainer.devices if config.trainer.devices != "auto" else config.slurm.gpus or 1
+
+
+def _seconds(limit: str) -> int:
+    """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    days, _, clock = limit.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def training_script(out: Path, runs: dict[Path, Config]) -> str:
+    config = next(iter(runs.values()))
+    settings, per_node = config.slurm, _ranks_per_node(config)
+    if config.trainer.num_nodes not in ("auto", settings.nodes):
+        raise UserError(
+            f"trainer.num_nodes={config.trainer.num_nodes}, but --nodes is {settings.nodes}. Make them agree."
+        )
+    if settings.gpus and settings.gpus != per_node:
+        raise UserError(f"trainer.devices={per_node}, but --gpus is {settings.gpus}. Make them agree.")
+    for_gpus = [line for line in settings.directives if re.match(r"--gres[= ].*gpu|--gpus|-G", line)]
+    if for_gpus and not settings.gpus and config.trainer.devices == "auto":
+        raise UserError(
+            f"With {for_gpus[0]}, set trainer.devices to the GPUs per node; or use --gpus instead."
+        )
+    if 0 < _seconds(settings.time) <= settings.warning + SIGNAL_SLACK:
+        raise UserError(
+            f"slurm.time={settings.time} leaves no time to train before the warning, which comes up to "
+            f"{settings.warning + SIGNAL_SLACK} s before the end. Raise it, or lower slurm.warning."
+        )
+    for member in runs.values():
+        member.check_batch(settings.nodes * per_node)
+    options = {
+        "job-name": slurm.plain_name(out.name),
+        "array": f"0-{len(runs) - 1}" if len(runs) > 1 else None,
+        "nodes": settings.nodes,
+        "ntasks-per-node": per_node,
+        "gpus-per-node": settings.gpus,
+        "time": settings.time,
+        "signal": f"USR1@{settings.warning}",
+        "requeue": True,
+        "open-mode": "append",
+    }
+    return slurm.script("train.sh.jinja", settings, options, runs=list(runs))
+
+
+def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
+    """Check every run, fetch what it needs, freeze its config, and queue the script. Returns the job's id."""
+    slurm.run_command("sbatch", "--version")
+    script_path, log_name = Run(out).slurm / "job.sh", "%A_%a.log" if len(runs) > 1 else "%j.log"
+    command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
+    Run(out).refuse_foreign(script_path)
+    for path in runs:
+        job_lines.check_ours(job_lines.setup_file(Run(path)), job_lines.HEADER)
+    _check_idle([Run(path) for path in runs])
+    runs = {path: checked(config, Run(path)) for path, config in runs.items()}
+    for path, config in runs.items():
+        check_unchanged(Run(path), config)
+    for path, config in runs.items():
+        check_unchanged(Run(path), config, fetch(config, Run(path)))
+        if config.reward:
+            _fetch_reward(config.reward)
+    for path, config in runs.items():
+        write_text(Run(path).frozen, config.yaml())
+        job_lines.keep_setup(Run(path), config.slurm.setup)
+        trusted.trust_lines(config.slurm.setup)
+        trusted.trust_lines(config.slurm.directives)
+    job_lines.write_private(script_path, script)
+    job = slurm.sbatch(command)
+    try:
+        for index, path in enumerate(runs):
+            member = f"{job}_{index}" if len(runs) > 1 else job
+            Run(path).update_status(state="submitted", job=member, submitted=member, error=None)
+    finally:
+        slurm.run_command("scontrol", "release", job)
+    return job
+
+
+def _check_idle(runs: list[Run]) -> None:
+    jobs = [run.read_status().get("submitted") for run in runs]
+    states = slurm.job_states(jobs)
+    for run, job in zip(runs, jobs, strict=True):
+        if job in states:
+            raise UserError(
+                f"{run.path} already has job {job} ({states[job]}). Wait for it, or `scancel {job}` first."
+            )
+        if run.exists() and run.is_training():
+            raise UserError(f"{run.path} is being trained right now. Stop that job, or wait for it to end.")
+
+
+def _fetch_reward(name: str) -> None:
+    """Apart from `fetch`, which also serves runs whose config the user did not write."""
+    import torch
+
+    from scoresteer.models.steering import open_reward
+
+    open_reward(name, torch.device("cpu"))
+
+
+def fetch(config: Config, run: Run) -> str:
+    """Download every weight, as compute nodes are often offline. Returns the data's fingerprint."""
+    import torch
+
+    from scoresteer.evaluation.features import load_features
+    from scoresteer.jobs.trainer import check_keys
+    from scoresteer.models.tasks import build_model, data_of, prepared, task_of
+    from scoresteer.networks.autoencoder import Autoencoder
+    from scoresteer.networks.text import TextEncoder
+    from scoresteer.settings.model import Signature
+
+    check_keys(config.trainer)
+    config = prepared(config, run)
+    data = data_of(config)
+    signature = Signature.of(data.info)
+    task_of(config).sweep(config, build_model(config, signature), config.evaluation)
+    for kind, name in [(Autoencoder, signature.autoencoder), (TextEncoder, signature.text_encoder)]:
+        if name:
+            kind(name)
+    if config.evaluation.every and config.evaluation.features != "classifier":
+        load_features(config.evaluation.features, config.evaluation.weights, data, torch.device("cpu"))
+    return data.info.fingerprint

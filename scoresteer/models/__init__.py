@@ -1,0 +1,1 @@
+"""Opening and saving runs, exports and bases, and the tasks that build their models."""

@@ -1,0 +1,48 @@
+"""The data module of a config."""
+
+import shutil
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+import filelock
+
+from scoresteer import ranks
+from scoresteer.datamodules.arrays import ArrayDataModule
+from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shards.catalog import open_packed
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.errors import UserError
+from scoresteer.files import cache_dir
+from scoresteer.launch.config import BUNDLED
+from scoresteer.settings.data import Data
+from scoresteer.settings.finetuning import without_images
+
+
+def open_data(settings: Data, seed: int = 0) -> Any:
+    """Every rank must call it."""
+    if without_images(settings.path):
+        raise UserError(
+            f"data.path={settings.path} holds no images, and this needs real ones. Give shards: --data for "
+            "evaluate, data.path for train."
+        )
+
+    def open_here() -> Any:
+        kind = ArrayDataModule if settings.is_arrays else ShardDataModule
+        path = _bundled_shards() if settings.path == BUNDLED else settings.path
+        return kind(**settings.model_dump() | {"path": path}, seed=seed)
+
+    return ranks.leading(open_here)
+
+
+def _bundled_shards() -> str:
+    """Return the folder of the bundled images' shards, packed anew if they are absent or damaged."""
+    out = cache_dir("shards") / "fashion-mnist"
+    with filelock.FileLock(out.with_suffix(".lock")):
+        with suppress(UserError):
+            if open_packed(str(out), exact=True):
+                return str(out)
+        shutil.rmtree(out, ignore_errors=True)  # A .nfs file cannot be removed, and `pack` passes over it.
+        images = resources.files("scoresteer") / "assets" / "fashion-mnist-images-idx3-ubyte.gz"
+        pack(str(images), out, validation=256)
+    return str(out)

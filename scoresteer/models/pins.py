@@ -1,0 +1,134 @@
+"""Tying a run to the encoders and the reward that it was trained with.
+
+A config's `pins` has, for each such model, a hash of its files under its role, and its hub revision under
+`ROLE_revision`. A pinned revision is the one that loads, and files with another hash are refused.
+"""
+
+import shutil
+from pathlib import Path
+
+from scoresteer.errors import UserError
+from scoresteer.files import atomic
+from scoresteer.launch.config import Config
+from scoresteer.networks import checkpoints, hub
+from scoresteer.networks.identity import short_hash
+from scoresteer.records.reward_checks import FOLDER
+from scoresteer.records.run import Run
+from scoresteer.settings.model import Signature
+from scoresteer.settings.steering import reward_parts
+
+REVISION = "_revision"
+PREDICTOR = "reward_checkpoint"
+CODE_COPY = f"{FOLDER}/reward.py"  # it is only compared, and never run
+PREDICTOR_COPY = f"{FOLDER}/predictor.pt"  # the predictor's own run may train on
+
+
+def hold_revisions(config: Config) -> None:
+    """Make hub models load at the revisions that the config pins."""
+    hub.hold(value for key, value in config.pins.items() if key.endswith(REVISION))
+
+
+def starting(config: Config, run: Run) -> Config:
+    """Return the config with the run's own pins if it resumes. A new run keeps only the given revisions."""
+    if run.identity.exists() and run.checkpoints():
+        pins = run.describe()["config"].get("pins", {})
+    else:
+        pins = {key: value for key, value in config.pins.items() if key.endswith(REVISION)}
+    if config.reward:
+        _check_reward_code(config.reward, run)
+        if Run(config.reward).identity.exists():
+            pins = pins | {PREDICTOR: str(_predictor_checkpoint(Run(config.reward), run))}
+    return config.model_copy(update={"pins": pins})
+
+
+def reward_of(config: Config) -> str:
+    """Return the name under which the pinned reward opens."""
+    return config.pins.get(PREDICTOR, str(config.reward))
+
+
+def _encoders(config: Config, signature: Signature) -> dict[str, str]:
+    names = {
+        "autoencoder": signature.autoencoder,
+        "text_encoder": signature.text_encoder,
+        "image_encoder": config.ip_adapter.encoder if config.task == "ip-adapter" else None,
+    }
+    return {role: name for role, name in names.items() if name}
+
+
+def verify_encoders(config: Config, signature: Signature) -> None:
+    """Refuse an encoder whose files have changed. One that is not here yet comes at its pinned revision."""
+    for role, name in _encoders(config, signature).items():
+        if role in config.pins and hub.files_digest(name) not in (None, config.pins[role]):
+            raise UserError(
+                f"{name} is not the {role.replace('_', ' ')} that this model was trained with: its weights "
+                "have changed. Put the earlier ones back."
+            )
+
+
+def completed(config: Config, signature: Signature) -> Config:
+    """Return the config with pins for all that the job has loaded, or refuse a reward that has changed."""
+    models = _encoders(config, signature)
+    found = {role: hub.files_digest(name) for role, name in models.items()}
+    if config.base:
+        models["base"] = config.base
+    if config.reward and PREDICTOR not in config.pins:
+        found["reward"] = _reward_digest(config.reward)
+        if config.pins.get("reward", found["reward"]) != found["reward"]:
+            raise UserError(
+                f"The files of the reward {config.reward} have changed since this run began. Put them back, "
+                "or choose a new --out."
+            )
+        if ":" in config.reward:
+            models["reward"] = reward_parts(config.reward)[1][-1]
+    found |= {role + REVISION: hub.revision_of(name) for role, name in models.items() if "/" in name}
+    pins = {key: value for key, value in found.items() if value} | config.pins
+    return config.model_copy(update={"pins": pins})
+
+
+def _reward_digest(reward: str) -> str:
+    """Return a hash of the images and models that a reward names. Its code is compared with a copy."""
+    digests = []
+    for word in reward_parts(reward)[1]:
+        path = Path(word)
+        if path.is_dir():
+            digests += [hub.file_digest(file) for file in sorted(path.glob("*.safetensors"))]
+        elif path.is_file() and path.suffix != ".py":
+            digests.append(hub.file_digest(path))
+    return short_hash(digests)
+
+
+def keep_reward(config: Config, run: Run) -> None:
+    """Copy the reward's code or its predictor's checkpoint into the run, unless it resumes with a copy."""
+    originals = {CODE_COPY: _reward_file(config.reward or ""), PREDICTOR_COPY: config.pins.get(PREDICTOR)}
+    for name, original in originals.items():
+        if original and not _resumes_with(run, name):
+            with Path(original).open("rb") as source, atomic(run.path / name) as copy:
+                shutil.copyfileobj(source, copy)
+
+
+def _resumes_with(run: Run, name: str) -> bool:
+    return bool(run.checkpoints()) and (run.path / name).exists()
+
+
+def _predictor_checkpoint(predictor: Run, run: Run) -> Path:
+    if _resumes_with(run, PREDICTOR_COPY):
+        return run.path / PREDICTOR_COPY
+    return checkpoints.newest_sound(predictor)[0]
+
+
+def _reward_file(reward: str) -> Path | None:
+    file = Path(reward.rpartition(":")[0])
+    return file if file.suffix == ".py" and file.is_file() else None
+
+
+def _check_reward_code(reward: str, run: Run) -> None:
+    """Refuse to resume with other code than the run began with."""
+    file = _reward_file(reward)
+    if file is None or not _resumes_with(run, CODE_COPY):
+        return
+    copy = run.path / CODE_COPY
+    if file.read_bytes().splitlines() != copy.read_bytes().splitlines():
+        raise UserError(
+            f"{file} has changed since this run began. Restore it from {copy}, or choose a new --out. If the "
+            "reward's values are the same as before, delete that copy."
+        )

@@ -1,0 +1,1 @@
+"""Denoisers from diffusers pipelines, one file for each family."""
