@@ -24,10 +24,9 @@ def ours(batch, steps, layers):
     import pytorch_lightning as pl
 
     import scoresteer as ss
-    from scoresteer.launch.config import BUNDLED
     from scoresteer.models.data import open_data
     from scoresteer.networks.hardware import keep_freed_memory
-    from scoresteer.settings.data import Data
+    from scoresteer.settings.data import BUNDLED, Data
 
     keep_freed_memory()  # as `scoresteer train` does
     base, ends = ss.load(BASE), []

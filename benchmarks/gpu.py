@@ -25,12 +25,13 @@ from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
 from scoresteer.diffusion import Randomness
 from scoresteer.diffusion.solvers import SOLVERS
 from scoresteer.evaluation.features import full_precision
-from scoresteer.launch.config import Config, build_config, read_keys
+from scoresteer.launch.config import build_config, read_keys
 from scoresteer.models.tasks import build_model
 from scoresteer.networks.hardware import resolve_precision
 from scoresteer.optim.muon import orthogonalise
 from scoresteer.optim.sharding import arrange
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 from scoresteer.settings.training import Execution
 

@@ -21,12 +21,11 @@ from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.progress import carry_on
 from scoresteer.evaluation.reference import reference
 from scoresteer.evaluation.sheets import save_sheet
-from scoresteer.launch.config import BUNDLED
 from scoresteer.models.data import open_data
 from scoresteer.models.loading import open_model
 from scoresteer.models.steering import sweep_of
 from scoresteer.pixels import to_pixels
-from scoresteer.settings.data import Data
+from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.steering import Steering
 

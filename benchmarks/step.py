@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from common import report, shards
 
 from scoresteer.jobs import training
-from scoresteer.launch import processes as cluster
+from scoresteer.launch import processes
 from scoresteer.launch.config import build_config, read_keys
 from scoresteer.optim.muon import Muon
 from scoresteer.records.run import Run
@@ -64,7 +64,7 @@ def measure(name, preset, data, overrides, windows=4):
     with (
         mock.patch.object(training, "make_trainer", with_turns),
         tempfile.TemporaryDirectory() as out,
-        cluster.joined(config.trainer) as layout,
+        processes.joined(config.trainer) as layout,
     ):
         training.train(config, Run(out), layout)
     ours, bare = torch.tensor(turns.times[3:-1]).view(windows, WINDOW, 2).sum(1).T  # the last step saves

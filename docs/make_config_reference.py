@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from scoresteer.launch.config import Config
+from scoresteer.settings.config import Config
 from scoresteer.settings.section import Section
 from scoresteer.settings.tasks import TASK_KEYS
 

@@ -12,7 +12,6 @@ from scoresteer import trusted
 from scoresteer.adapters.layouts import save_tensors, write_stock
 from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
-from scoresteer.launch.config import Config
 from scoresteer.models import bases, places
 from scoresteer.models.card import adapter_notes, model_card, quoted, tuning_notes
 from scoresteer.models.loading import (
@@ -28,6 +27,7 @@ from scoresteer.networks.pretrained.pipeline import Pipeline
 from scoresteer.records.result import Result
 from scoresteer.records.run import FORMAT_VERSION
 from scoresteer.settings.adaptation import TASKS
+from scoresteer.settings.config import Config
 
 log = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from scoresteer.errors import Damaged, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report.page import write_report
 from scoresteer.jobs.evaluation import variants_of
-from scoresteer.launch.config import Config
 from scoresteer.models.data import open_data
 from scoresteer.models.loading import open_on_every_rank
 from scoresteer.records.nights import Entry, history_file, read_history, write_history
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 
 log = logging.getLogger(__name__)
 

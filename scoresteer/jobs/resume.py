@@ -10,10 +10,11 @@ from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import unused, write_text
 from scoresteer.jobs.user_files import check_folder_is_free
-from scoresteer.launch.config import Config, flatten
-from scoresteer.records import reward_checks as watch
+from scoresteer.models.unread import in_effect
+from scoresteer.records import reward_checks
 from scoresteer.records.run import FORMAT_VERSION, Run
 from scoresteer.settings import data
+from scoresteer.settings.config import Config, flatten
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
 
@@ -51,8 +52,8 @@ def check_trainable(run: Run, config: Config, fingerprint: str | None = None) ->
 
 def _check_same_job(run: Run, config: Config, fingerprint: str | None) -> None:
     identity = run.describe()
-    before = flatten(Config(**identity["config"]).plain())
-    now = flatten(config.plain())
+    before = flatten(in_effect(Config(**identity["config"])).plain())
+    now = flatten(in_effect(config).plain())
     if before["base_digest"]:  # the digest vouches for the base, wherever it now lies
         now |= {key: before[key] for key in ("base", *(() if config.base_digest else FROM_BASE))}
     changed = [
@@ -124,7 +125,7 @@ def _set_aside_after(run: Run, step: int) -> None:
         if result.step > step and result.model is None:  # of weights that no longer exist
             _set_aside(run.evaluations / f"{result.name}.json", f"{result.name}.stale")
             _set_aside(run.evaluations / result.name, f"{result.name}.stale-files")
-    for check in list(run.path.glob(f"{watch.FOLDER}/step-{'[0-9]' * 8}.*")):
+    for check in list(run.path.glob(f"{reward_checks.FOLDER}/step-{'[0-9]' * 8}.*")):
         if check.suffix in (".json", ".png") and int(check.stem.removeprefix("step-")) > step:
             _set_aside(check, f"{check.name}.stale")
     run.rewind(step)

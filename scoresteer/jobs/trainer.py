@@ -12,7 +12,7 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy, Str
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from scoresteer.errors import UserError, suggest
-from scoresteer.launch.processes import Layout
+from scoresteer.host import Layout
 from scoresteer.networks.hardware import resolve_precision
 from scoresteer.settings.job import Trainer
 

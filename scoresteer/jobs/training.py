@@ -1,7 +1,6 @@
 """Assembling and running a training job."""
 
 import logging
-import signal
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
@@ -20,24 +19,23 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.progress import console
 from scoresteer.evaluation.report.page import write_report
 from scoresteer.evaluation.report.tables import terminal_table
+from scoresteer.host import Layout
 from scoresteer.jobs.failures import explain
 from scoresteer.jobs.resume import take_over
 from scoresteer.jobs.trainer import check_keys, make_trainer
-from scoresteer.launch.config import Config
-from scoresteer.launch.processes import Layout
-from scoresteer.launch.slurm import commands as slurm
 from scoresteer.models import pins
 from scoresteer.models.tasks import build_model, data_of, prepared, task_of
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, run: Run, layout: Layout) -> Result | None:
+def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> Result | None:
     """Start or resume the run, and return its last grid. Every rank must call it."""
     check_keys(config.trainer)
     config.check_batch(ranks.count())
@@ -80,7 +78,7 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
         metrics = MetricsFile(run)
         mirror = stack.enter_context(mirrored(run, config.wandb, "train")) if chief else []
         trainer = make_trainer(config.trainer, layout, step, callbacks, [metrics, *mirror])
-        _report(run, state="running", step=step, job=slurm.current_job(), seconds_left=None, error=None)
+        _report(run, state="running", step=step, job=job, seconds_left=None, error=None)
         try:
             trainer.fit(module, datamodule=data)
             metrics.flush()
@@ -92,8 +90,6 @@ def train(config: Config, run: Run, layout: Layout) -> Result | None:
                 log.info("Stopped by %s, and saved at step %d.", stop.signal.name, trainer.global_step)
                 with suppress(DiskFull):
                     metrics.flush()
-                stack.close()  # W&B first: requeueing makes SLURM end its helper process
-                _requeue(run, stop)
             raise
         except Exception as error:
             if run.was_deleted():
@@ -142,15 +138,3 @@ def _report(run: Run, **status: str | int | None) -> None:
     if ranks.rank() == 0:
         with suppress(DiskFull):
             run.update_status(**status)
-
-
-def _requeue(run: Run, stop: signals.Stopped) -> None:
-    """Requeue a job that was warned of its time limit, unless it has been cancelled since."""
-    if stop.signal != signal.SIGUSR1 or signals.received == signal.SIGTERM:
-        return
-    if run.was_renamed():  # the job's script would start a second run under the old name
-        log.warning(
-            "The run has been renamed, so the job is not requeued. Resume it with --out %s.", run.path
-        )
-    else:
-        slurm.requeue()

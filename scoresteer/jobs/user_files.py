@@ -6,14 +6,13 @@ from pathlib import Path
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
-from scoresteer.records import contents
-from scoresteer.records import reward_checks as watch
+from scoresteer.records import contents, reward_checks
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 
 # What a run may replace or delete. Other files, such as logs in slurm/, can share its folders.
 FILES = ("run.json", "config.yaml", "metrics.jsonl", "metrics.stale", trusted.KEPT)
-FOLDERS = ("checkpoints", "evaluations", "nightly", watch.FOLDER)
+FOLDERS = ("checkpoints", "evaluations", "nightly", reward_checks.FOLDER)
 REWARD_COPIES = ("reward.py", "predictor.pt")
 
 
@@ -27,7 +26,7 @@ def check_folder_is_free(run: Run, config: Config) -> None:
 
 
 def _taken(run: Run, config: Config) -> list[Path]:
-    rewards = run.path / watch.FOLDER
+    rewards = run.path / reward_checks.FOLDER
     paths = [run.path / name for name in FILES]
     paths += [run.path / name for name in FOLDERS if not (run.path / name).is_dir()]
     paths += [*run.checkpoints().values(), *rewards.glob("step-*")]

@@ -1,29 +1,23 @@
 """The config: a preset or a YAML file, with overrides from the command line."""
 
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal, Self
-
-from pydantic import Field
-from ruamel.yaml import YAML
+from typing import Any
 
 from scoresteer.errors import UserError, suggest
 from scoresteer.launch.bounded_yaml import DEEPEST, NotYAML, load_yaml
-from scoresteer.models import unread as ignored
+from scoresteer.models import unread
 from scoresteer.records.run import Run
-from scoresteer.settings import adaptation, job, steering, training
 from scoresteer.settings import finetuning as tuning
-from scoresteer.settings.data import Data
-from scoresteer.settings.evaluation import Evaluation, Seed
-from scoresteer.settings.model import Architecture
-from scoresteer.settings.section import SECRET, PeriodOrOff, S, Section, types_of
+from scoresteer.settings import steering
+from scoresteer.settings.config import Config, flatten
+from scoresteer.settings.data import BUNDLED, Data
+from scoresteer.settings.section import SECRET, Section, types_of
 from scoresteer.settings.tasks import TASK_KEYS
 from scoresteer.settings.urls import check_url
 
 PRESETS = Path(str(resources.files("scoresteer.launch") / "presets"))
-BUNDLED = "bundled:fashion-mnist"  # as data.path, the images that ship with the package
 LARGEST = 2**20  # bytes of a config file
 
 # Keys that name a file or folder. Those that could also be a hub id count as one only if it exists.
@@ -35,91 +29,6 @@ INHERITED = ("path", "validation", "size", "channels", "flip", "autoencoder", "f
 LISTED_BY_RUNS = {"model", "predictor", "h", "lora", "adapter", "controlnet", "ip_adapter"}
 # What a job script runs, or passes to sbatch.
 JOB_LINES = (SECRET, "slurm.directives")
-
-
-class Config(Section):
-    task: Literal[
-        "dsm",
-        "classifier",
-        "predictor",
-        "learned-h",
-        "lora",
-        "adapter",
-        "controlnet",
-        "ip-adapter",
-        "ddpo",
-        "draft",
-        "adjoint",
-    ] = "dsm"
-    """What to train: a denoiser by denoising score matching, or a network that guides, adapts or
-    fine-tunes `base`."""
-    base: str | None = None
-    """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
-    base_step: PeriodOrOff | None = None
-    """The checkpoint of the run `base` to use. By default its newest when training starts."""
-    base_digest: str | None = None
-    """The hash that the base's weights must have. Training fills it in."""
-    reward: str | None = None
-    """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
-    pins: dict[str, str] = Field(default_factory=dict)
-    """Hashes and hub revisions of the other models that the run depends on. Training fills them in."""
-    seed: Seed = 0
-    """Seed of the initial weights, the order of the data and the training noise."""
-    data: Data | None = None
-    model: Architecture = Architecture()
-    predictor: steering.Predictor = steering.Predictor()
-    h: steering.H = steering.H()
-    lora: adaptation.LoRA = adaptation.LoRA()
-    adapter: adaptation.Residual = adaptation.Residual()
-    controlnet: adaptation.ControlNet = adaptation.ControlNet()
-    ip_adapter: adaptation.IPAdapter = adaptation.IPAdapter()
-    finetuning: tuning.Finetuning = tuning.Finetuning()
-    ddpo: tuning.DDPO = tuning.DDPO()
-    draft: tuning.DRaFT = tuning.DRaFT()
-    loss: training.Loss = training.Loss()
-    optimizer: training.Optimizer = training.Optimizer()
-    ema: training.Average = training.Average()
-    execution: training.Execution = training.Execution()
-    trainer: job.Trainer = job.Trainer()
-    evaluation: Evaluation = Evaluation()
-    checkpoint: job.Checkpoint = job.Checkpoint()
-    wandb: job.Wandb = job.Wandb()
-    slurm: job.Slurm = job.Slurm()
-    nightly: job.Nightly = job.Nightly()
-    _own_lines: tuple[str, ...] = ()  # those of JOB_LINES that the user wrote, and did not take from a run
-
-    def is_own(self, key: str) -> bool:
-        """Return whether the user wrote the value of this one of JOB_LINES."""
-        return key in self._own_lines
-
-    def in_effect(self) -> Self:
-        """Return this config with the defaults in the keys that its task and network do not read."""
-        config = self
-        for part in {part for found in ignored.by_choices(self) for part in found.parts}:
-            config = _with_default(config, part)
-        return config
-
-    def check_batch(self, ranks: int) -> None:
-        if self.data:
-            self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
-
-    def plain(self) -> dict[str, Any]:
-        """Return what a run stores and shows of its config, which is all but `slurm.setup`."""
-        return job.without_secrets(self.in_effect().model_dump(mode="json"))
-
-    def yaml(self) -> str:
-        writer = YAML(typ="safe", pure=True)
-        writer.default_flow_style = False
-        writer.representer.sort_base_mapping_type_on_output = False
-        writer.dump(self.plain(), text := io.StringIO())
-        return text.getvalue()
-
-
-def _with_default(section: S, key: str) -> S:
-    name, _, rest = key.partition(".")
-    default = type(section).model_fields[name].get_default(call_default_factory=True)
-    value = _with_default(getattr(section, name), rest) if rest else default
-    return section.model_copy(update={name: value})
 
 
 class Keys(dict[str, Any]):
@@ -144,15 +53,6 @@ class Keys(dict[str, Any]):
             if not any(key.startswith(f"{changed}.") or changed.startswith(f"{key}.") for changed in changes)
         }
         return Keys(kept | dict(changes), [*self.written, *changes], self.listed)
-
-
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Return nested sections as dotted keys."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        key = f"{prefix}{name}"
-        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and key != SECRET else {key: value}
-    return flat
 
 
 def read_keys(source: str, overrides: Sequence[str] = ()) -> Keys:
@@ -245,24 +145,24 @@ def build_configs(keys: Keys, choices: Sequence[Mapping[str, Any]]) -> list[Conf
         for key, reason in found.items():
             if key in chosen or all(key in others for others in reasons):
                 raise UserError(f"{key} would have no effect: {reason}. Leave it out.")
-    return [config.in_effect() for config in configs]
+    return [unread.in_effect(config) for config in configs]
 
 
 def _why_ignored(keys: Keys, config: Config) -> dict[str, str]:
     """Return the reason for each of the user's keys that the config does not read."""
-    by_choices = list(ignored.by_choices(config))
+    by_choices = list(unread.by_choices(config))
     reasons: dict[str, str] = {}
-    for found in (*by_choices, *ignored.by_circumstances(config)):
+    for found in (*by_choices, *unread.by_circumstances(config)):
         for key in sorted(keys.written):
-            if keys[key] is not None and ignored.within(key, found.parts):
+            if keys[key] is not None and unread.within(key, found.parts):
                 reasons.setdefault(key, found.reason)
     if keys.listed:  # a run lists the default for what it did not read, so another value is an edit
-        given, in_effect = flatten(config.model_dump(mode="json")), flatten(config.plain())
+        given, in_effect = flatten(config.model_dump(mode="json")), flatten(unread.in_effect(config).plain())
         edited = [key for key in sorted(keys.listed) if given.get(key) != in_effect.get(key)]
         switched_off = [part for found in by_choices if found.switch in keys.written for part in found.parts]
         for found in by_choices:
             for key in edited:
-                if ignored.within(key, found.parts) and not ignored.within(key, switched_off):
+                if unread.within(key, found.parts) and not unread.within(key, switched_off):
                     reasons.setdefault(key, found.reason)
     return reasons
 
@@ -288,7 +188,7 @@ def _built(keys: Keys) -> Config:
         raise UserError("Training needs a budget: set trainer.max_steps or trainer.max_time.")
     if config.task in (*tuning.TASKS, "learned-h") and config.trainer.strategy == "fsdp":
         raise UserError(f"The task {config.task!r} runs under DDP only. Leave out trainer.strategy.")
-    if config.in_effect().lora.merged:
+    if unread.in_effect(config).lora.merged:
         raise UserError("lora.merged is for `export --merge` to set. Leave it out.")
     return config
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.jobs.resume import check_trainable
-from scoresteer.launch import processes as cluster
-from scoresteer.launch.config import BUNDLED, Config, build_config, read_keys
-from scoresteer.launch.slurm import setup_lines as job_lines
+from scoresteer.launch import processes
+from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.slurm import setup_lines
 from scoresteer.records import contents
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
+from scoresteer.settings.data import BUNDLED
 from scoresteer.settings.finetuning import NO_DATA
 from scoresteer.settings.model import Architecture
 
@@ -21,9 +23,9 @@ BYTES_PER_WEIGHT = 4
 def ready(config: Config, run: Run) -> Config:
     """Return the `checked` config of a job that trains here and now, having kept its setup lines."""
     config = checked(config, run)
-    if cluster.rank() == 0:
+    if processes.rank() == 0:
         check_trainable(run, config)  # nothing is written to a folder that would be refused
-        job_lines.keep_from_training(run, config)
+        setup_lines.keep_from_training(run, config)
     return config
 
 

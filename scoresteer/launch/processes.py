@@ -12,11 +12,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from scoresteer.errors import UserError
-from scoresteer.host import cores
+from scoresteer.host import Layout, cores
 from scoresteer.jobs.failures import LOST_RANK
 from scoresteer.launch.slurm.commands import run_command
 from scoresteer.launch.startup import heavy_imports
@@ -27,13 +26,6 @@ if TYPE_CHECKING:
 
 HELD = (signal.SIGUSR1, signal.SIGTERM)
 PARENT = "SCORESTEER_PARENT"  # in ranks that rank 0 started, its process id
-
-
-@dataclass(frozen=True)
-class Layout:
-    nodes: int
-    per_node: int
-    device: "torch.device"
 
 
 def rank() -> int:

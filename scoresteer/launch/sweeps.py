@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config, Keys, build_config, build_configs
+from scoresteer.launch.config import Keys, build_config, build_configs
 from scoresteer.launch.slurm.commands import plain_name
+from scoresteer.settings.config import Config
 from scoresteer.settings.section import types_of
 
 MOST_RUNS = 1000  # SLURM's default limit on an array

@@ -11,11 +11,11 @@ from torch import nn
 
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
-from scoresteer.launch.config import Config
 from scoresteer.models import pins
 from scoresteer.models.loading import EXPORT_INDEX, Opened, open_model
 from scoresteer.networks.identity import base_digest
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 
 
 def is_ours(name: str) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 
 from scoresteer.adapters import IPAdapter
 from scoresteer.evaluation.report.tables import caption, columns
-from scoresteer.launch.config import Config
 from scoresteer.models import places
 from scoresteer.models.loading import EXPORT_INDEX
 from scoresteer.records.result import Result
 from scoresteer.settings import finetuning
+from scoresteer.settings.config import Config
 
 
 def escaped(text: str) -> str:

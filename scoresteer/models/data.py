@@ -14,8 +14,7 @@ from scoresteer.datamodules.shards.catalog import open_packed
 from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
-from scoresteer.launch.config import BUNDLED
-from scoresteer.settings.data import Data
+from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.finetuning import without_images
 
 

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
 from scoresteer.models import places
 from scoresteer.models.tasks import build_model, task_of
 from scoresteer.networks import checkpoints
@@ -25,6 +24,7 @@ from scoresteer.records.ranking import on_own_data, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import last_unhacked_step
 from scoresteer.records.run import Run, check_version
+from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Evaluation, Sampling, no_such_average
 from scoresteer.settings.model import Signature
 from scoresteer.steering.sweep import Sweep, cfg_sweep

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
-from scoresteer.launch.config import Config
 from scoresteer.networks import checkpoints, hub
 from scoresteer.networks.identity import short_hash
 from scoresteer.records.reward_checks import FOLDER
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 from scoresteer.settings.steering import reward_parts
 

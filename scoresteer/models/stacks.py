@@ -12,7 +12,6 @@ from scoresteer.adapters import Adapted, Adapter, read_lora
 from scoresteer.adapters.adapter import require_network
 from scoresteer.datamodules.samples.images import read_image
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
 from scoresteer.models import pins
 from scoresteer.models.bases import is_ours, open_base, verify
 from scoresteer.models.loading import Opened, open_on_every_rank, read_stored
@@ -23,6 +22,7 @@ from scoresteer.pixels import from_pixels
 from scoresteer.records.ranking import on_own_data
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
+from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 
 PICTURES = {"control": "--control", "control_map": "--control-map", "prompt_image": "--prompt-image"}

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from scoresteer.settings.config import Config
 from scoresteer.settings.finetuning import TASKS as TUNING
+from scoresteer.settings.section import S
 from scoresteer.settings.tasks import TASK_KEYS, TASK_SECTIONS
-
-if TYPE_CHECKING:
-    from scoresteer.launch.config import Config
 
 # `sample` reads the rest of the section.
 GRID = (
@@ -29,7 +28,21 @@ def within(key: str, parts: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{part}.") for part in parts)
 
 
-def by_choices(config: "Config") -> Iterator[Ignored]:
+def in_effect(config: Config) -> Config:
+    """Return the config with the defaults in the keys that its task and network do not read."""
+    for part in {part for found in by_choices(config) for part in found.parts}:
+        config = _with_default(config, part)
+    return config
+
+
+def _with_default(section: S, key: str) -> S:
+    name, _, rest = key.partition(".")
+    default = type(section).model_fields[name].get_default(call_default_factory=True)
+    value = _with_default(getattr(section, name), rest) if rest else default
+    return section.model_copy(update={name: value})
+
+
+def by_choices(config: Config) -> Iterator[Ignored]:
     """Yield what the choice of task, network and method leaves unread. A run stores the defaults there."""
     yield _by_task(config)
     model = config.model
@@ -63,14 +76,14 @@ def by_choices(config: "Config") -> Iterator[Ignored]:
         yield Ignored(parts, "loss.times.distribution", "loss.times.distribution is uniform")
 
 
-def _by_task(config: "Config") -> Ignored:
+def _by_task(config: Config) -> Ignored:
     reads = TASK_KEYS[config.task].reads
     keys = [f"{name}.{key}" for name in TASK_SECTIONS for key in type(getattr(config, name)).model_fields]
     unread = tuple(key for key in keys if not within(key, reads))
     return Ignored(unread, "task", f"the task {config.task!r} does not read it")
 
 
-def by_circumstances(config: "Config") -> Iterator[Ignored]:
+def by_circumstances(config: Config) -> Iterator[Ignored]:
     """Yield what the data or the Trainer leaves unread. A run stores these as they are.
 
     They depend on keys that training fills in, or that may change on a resume.
@@ -90,7 +103,7 @@ def by_circumstances(config: "Config") -> Iterator[Ignored]:
     yield from _by_data(config)
 
 
-def _by_data(config: "Config") -> Iterator[Ignored]:
+def _by_data(config: Config) -> Iterator[Ignored]:
     if (data := config.data) is None:
         return
     if data.is_arrays:

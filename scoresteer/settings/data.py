@@ -14,6 +14,7 @@ ConditionName = Literal["label", "vector", "text", "control", "prompt_image", "p
 # Keys that may change on resume. `path` is one because the data's fingerprint is compared instead.
 OPERATIONAL = ("path", "validation", "workers", "max_bad", "cache_gb")
 
+BUNDLED = "bundled:fashion-mnist"  # as data.path, the images that ship with the package
 MAX_SIDE = 16384
 TEXT_LENGTH = 77
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import scoresteer as ss
-from scoresteer.launch.config import Config
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from tests.adapters.conftest import ddpm
 from tests.launch.test_own_network import NETWORK
 from tests.support import assert_identical, cli, spawn, tiny_vae, train
@@ -34,12 +34,13 @@ SHORT = [
 # Two ranks meet once and run every job, because starting them costs more than all the jobs do.
 RANKS = """
 import json, sys
-from scoresteer.launch import processes as cluster
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch import processes
+from scoresteer.launch.config import build_config
+from scoresteer.launch.config import read_keys
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Trainer
 
-with cluster.joined(Trainer(devices=2, accelerator="cpu")) as layout:
+with processes.joined(Trainer(devices=2, accelerator="cpu")) as layout:
     from scoresteer.jobs import training
     from scoresteer.lightning_modules import finetuning
     training.write_report, finetuning.CALIBRATION = lambda run: None, 8

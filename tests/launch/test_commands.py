@@ -10,8 +10,9 @@ from PIL import Image
 
 import scoresteer as ss
 from scoresteer.datamodules.samples.images import read_image
-from scoresteer.launch.config import Config, build_config, read_keys
+from scoresteer.launch.config import build_config, read_keys
 from scoresteer.pixels import to_pixels
+from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 from tests.support import cli, spawn, train, train_arguments
 

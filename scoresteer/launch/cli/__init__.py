@@ -13,7 +13,7 @@ from scoresteer.launch.startup import heavy_imports
 with heavy_imports():
     import typer
 
-    from scoresteer.launch import processes as cluster
+    from scoresteer.launch import processes
     from scoresteer.launch.cli import (
         dashboard,
         evaluate,
@@ -67,21 +67,21 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainText())
     log.addHandler(handler)
-    log.setLevel(logging.WARNING if cluster.rank() else logging.INFO)
+    log.setLevel(logging.WARNING if processes.rank() else logging.INFO)
     log.propagate = False
     try:
         app(prog_name="scoresteer")
     except signals.Stopped as stop:
         # Launchers kill every rank once one fails, so only rank 0, which has work left, says that it stopped.
-        sys.exit(0 if cluster.rank() else 128 + stop.signal)
+        sys.exit(0 if processes.rank() else 128 + stop.signal)
     except Exception as error:
         message = explain(error)
         if message is None:
             sys.exit(printable(traceback.format_exc().rstrip()))
-        if cluster.rank():
+        if processes.rank():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if signals.received == signal.SIGTERM:
                 sys.exit(1)
             time.sleep(GRACE)
-        where = f" on rank {cluster.rank()}" if cluster.rank() else ""
+        where = f" on rank {processes.rank()}" if processes.rank() else ""
         sys.exit(f"Error{where}: {printable(message)}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from scoresteer.launch import processes as cluster
+from scoresteer.launch import processes
 from scoresteer.launch.cli import options as shared
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.adaptation import stacked
@@ -52,11 +52,11 @@ def evaluate(
     changes = shared.given(Evaluation, locals() | _axes(steps, interval, ema))
     how = shared.steering(locals(), changes)
     stack = stacked(adapter)
-    with cluster.joined(Trainer.given({"devices": devices})) as layout:
+    with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.jobs.evaluation import evaluate_model
         result, run = evaluate_model(model, step, changes, data, out, layout.device, how, stack)
-    if cluster.rank() == 0:
+    if processes.rank() == 0:
         shared.show_result(result, run.report, json)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from scoresteer.errors import UserError
-from scoresteer.launch import processes as cluster
+from scoresteer.launch import processes
 from scoresteer.launch.cli.options import Devices, Json, Runs
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.nights import Entry
@@ -46,17 +46,17 @@ def nightly(
 
 def _schedule(runs: list[Run], at: str | None, search: bool, as_json: bool) -> None:
     """Start each run's chain at that time, or end it for None."""
-    from scoresteer.launch.slurm import nightly_chain as scheduling
+    from scoresteer.launch.slurm import nightly_chain
 
     jobs: dict[str, str | None] = {}
     failures: list[str] = []
     for run in runs:
         with _noting(failures):
             if at is None:
-                scheduling.cancel(run)
+                nightly_chain.cancel(run)
                 jobs[str(run.path)] = None
             else:
-                jobs[str(run.path)] = scheduling.schedule(run, at, search)
+                jobs[str(run.path)] = nightly_chain.schedule(run, at, search)
     if as_json:
         print(jsonlib.dumps(jobs))
     else:
@@ -69,7 +69,7 @@ def _schedule(runs: list[Run], at: str | None, search: bool, as_json: bool) -> N
 def _score(runs: list[Run], search: bool, devices: str, as_json: bool) -> None:
     entries: list[Entry] = []
     failures: list[str] = []
-    with cluster.joined(Trainer.given({"devices": devices})) as layout:
+    with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.jobs.nightly import score_new
         for run in runs:
@@ -77,7 +77,7 @@ def _score(runs: list[Run], search: bool, devices: str, as_json: bool) -> None:
                 scored, failed = score_new(run, layout.device, search)
                 entries += scored
                 failures += failed
-    if cluster.rank() > 0:
+    if processes.rank() > 0:
         return
     if as_json:
         print(jsonlib.dumps([entry.model_dump() for entry in entries], indent=2))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from scoresteer.errors import UserError
-from scoresteer.launch import processes as cluster
+from scoresteer.launch import processes
 from scoresteer.launch.cli import options as shared
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings import adaptation
@@ -64,7 +64,7 @@ def sample(
     cell = {"scale": scale, "strength": strength and adaptation.checked(strength), "ema": ema}
     if scale is not None and not 0 <= scale < float("inf"):
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
-    with cluster.joined(Trainer.given({"devices": devices})) as layout:
+    with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.jobs.sampling import write_samples
         asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
@@ -74,7 +74,7 @@ def sample(
             "prompt_image": prompt_image or [],
         }
         summary = write_samples(model, step, out, asked, cell, changes, layout.device, how, stack, npz)
-    if cluster.rank() == 0:
+    if processes.rank() == 0:
         what, seen = ("images", "sheet.png") if (out / "sheet.png").exists() else ("samples", "samples.npz")
         done = f"Wrote {summary['n']:,} {what} at scale {summary['cell']}; see {out / seen}."
         done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())

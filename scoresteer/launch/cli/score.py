@@ -7,7 +7,7 @@ import rich
 import typer
 
 from scoresteer.errors import UserError
-from scoresteer.launch import processes as cluster
+from scoresteer.launch import processes
 from scoresteer.launch.cli import options as shared
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.evaluation import Judging
@@ -37,12 +37,12 @@ def score(
     images, reference = images.expanduser(), reference.expanduser()
     for path in (path for path in (images, reference) if not path.exists()):
         raise UserError(f"{path} does not exist. Give a folder of images, shards, or an .npz file.")
-    with cluster.joined(Trainer.given({"devices": devices})) as layout:
+    with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.evaluation.report.tables import scored_table
             from scoresteer.jobs.scoring import score_images
         scored = score_images(images, reference, changes, size, layout.device)
-    if cluster.rank() > 0:
+    if processes.rank() > 0:
         return
     if json:
         print(scored.model_dump_json(indent=2))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from scoresteer import trusted
-from scoresteer.launch.slurm import setup_lines as job_lines
+from scoresteer.launch.slurm import setup_lines
 from scoresteer.records.run import find_runs
 
 
@@ -20,7 +20,7 @@ def trust(
     if not folder.is_dir():
         print(f"Models with model.digest={trusted.trust(what)} may now run {what}.")
         return
-    files = [path for run in find_runs([folder]) for path in job_lines.trust(run)]
+    files = [path for run in find_runs([folder]) for path in setup_lines.trust(run)]
     for path in files:
         print(f"Your jobs may now run the SLURM lines of {path}.")
     if not files:

@@ -3,11 +3,12 @@
 import hashlib
 
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config, build_config, read_keys
+from scoresteer.launch.config import build_config, read_keys
 from scoresteer.launch.slurm import commands as slurm
-from scoresteer.launch.slurm import setup_lines as job_lines
+from scoresteer.launch.slurm import setup_lines
 from scoresteer.launch.slurm.submit import fetch
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 
 SCRIPT_MARK = "-m scoresteer nightly"  # in the scripts of every release
 
@@ -22,8 +23,8 @@ def schedule(run: Run, at: str, search: bool) -> str:
     """Queue the first night, in place of any that is waiting. Returns its job's id."""
     slurm.run_command("sbatch", "--version")
     script_path = run.nightly / "job.sh"
-    job_lines.check_ours(script_path, SCRIPT_MARK)
-    settings = job_lines.trusted_slurm(run)
+    setup_lines.check_ours(script_path, SCRIPT_MARK)
+    settings = setup_lines.trusted_slurm(run)
     config = Config(**run.describe()["config"]) if run.exists() else build_config(read_keys(str(run.frozen)))
     if config.data and config.data.is_arrays:
         raise UserError(f"Nightly evaluation scores images, and {run.path} trains on arrays.")
@@ -41,13 +42,13 @@ def schedule(run: Run, at: str, search: bool) -> str:
     queue = slurm.sbatch_command(script_path, "%j.log", f"--begin={at}")
     values = {"run": run.path, "clear": clear, "queue": queue, "search": search}
     script = slurm.script("nightly.sh.jinja", settings, options, **values)
-    job_lines.write_private(script_path, script)
+    setup_lines.write_private(script_path, script)
     slurm.run_command(*clear)
     return slurm.sbatch(queue)
 
 
 def cancel(run: Run) -> None:
     # First, so that a job which is starting cannot queue another.
-    if job_lines.has_mark(run.nightly / "job.sh", SCRIPT_MARK):
+    if setup_lines.has_mark(run.nightly / "job.sh", SCRIPT_MARK):
         (run.nightly / "job.sh").unlink()
     slurm.run_command("scancel", "--me", f"--name={_job_name(run)}")

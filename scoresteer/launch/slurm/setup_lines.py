@@ -13,9 +13,10 @@ from pathlib import Path
 from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
-from scoresteer.launch.config import Config, read_file
+from scoresteer.launch.config import read_file
 from scoresteer.records import contents
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.job import Slurm
 
 log = logging.getLogger(__name__)

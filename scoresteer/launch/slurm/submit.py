@@ -7,11 +7,12 @@ from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import write_text
 from scoresteer.jobs.resume import check_unchanged
-from scoresteer.launch.config import Config, Keys
+from scoresteer.launch.config import Keys
 from scoresteer.launch.preflight import checked
 from scoresteer.launch.slurm import commands as slurm
-from scoresteer.launch.slurm import setup_lines as job_lines
+from scoresteer.launch.slurm import setup_lines
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 
 SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
 
@@ -23,7 +24,7 @@ def with_setup(keys: Keys, source: str) -> Keys:
         return keys
     for run in (Run(path.parent), Run(path.parent.parent)):
         if path == run.frozen or (path == run.config and run.exists()):
-            return keys.overridden({"slurm.setup": job_lines.trusted_setup(run)})
+            return keys.overridden({"slurm.setup": setup_lines.trusted_setup(run)})
     return keys
 
 
@@ -81,7 +82,7 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
     Run(out).refuse_foreign(script_path)
     for path in runs:
-        job_lines.check_ours(job_lines.setup_file(Run(path)), job_lines.HEADER)
+        setup_lines.check_ours(setup_lines.setup_file(Run(path)), setup_lines.HEADER)
     _check_idle([Run(path) for path in runs])
     runs = {path: checked(config, Run(path)) for path, config in runs.items()}
     for path, config in runs.items():
@@ -92,10 +93,10 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
             _fetch_reward(config.reward)
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
-        job_lines.keep_setup(Run(path), config.slurm.setup)
+        setup_lines.keep_setup(Run(path), config.slurm.setup)
         trusted.trust_lines(config.slurm.setup)
         trusted.trust_lines(config.slurm.directives)
-    job_lines.write_private(script_path, script)
+    setup_lines.write_private(script_path, script)
     job = slurm.sbatch(command)
     try:
         for index, path in enumerate(runs):

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from scoresteer import ranks
-from scoresteer.launch.config import Config
 from scoresteer.models import pins
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import TASKS
+from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.finetuning import TASKS as TUNING
 from scoresteer.settings.finetuning import without_images

@@ -7,12 +7,12 @@ from scoresteer.adapters import Adapted, Adapter, ControlNet, Full, IPAdapter, L
 from scoresteer.adapters.adapter import require_network
 from scoresteer.adapters.anatomy import pixel_shape
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
 from scoresteer.models.bases import open_base, pin
 from scoresteer.models.tasks import dsm
 from scoresteer.networks.pretrained.latent import StableDiffusion
 from scoresteer.networks.pretrained.pipeline import UNetDenoiser
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.data import Data
 from scoresteer.settings.model import Signature
 

@@ -4,10 +4,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
 from scoresteer.models.tasks import guides
 from scoresteer.models.tasks.guides import base_of, check_data, encoder
 from scoresteer.networks.predictor import Predictor
+from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 
 if TYPE_CHECKING:

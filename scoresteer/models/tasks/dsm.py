@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from scoresteer.launch.config import Config
 from scoresteer.networks.model import Model
 from scoresteer.networks.pretrained.latent import Latent
+from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
 from scoresteer.steering.sweep import Sweep, cfg_sweep

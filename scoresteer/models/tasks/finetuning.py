@@ -10,7 +10,6 @@ import torch
 from scoresteer import ranks
 from scoresteer.adapters import Adapted
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
 from scoresteer.models import pins
 from scoresteer.models.bases import open_base, pin
 from scoresteer.models.steering import open_reward
@@ -20,6 +19,7 @@ from scoresteer.networks.pretrained.latent import StableDiffusion
 from scoresteer.networks.pretrained.pipeline import UNetDenoiser
 from scoresteer.records.reward_checks import FOLDER
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.finetuning import NO_DATA, without_images
 from scoresteer.settings.model import Signature

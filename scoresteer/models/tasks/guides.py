@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from scoresteer import ranks
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Config
 from scoresteer.models import bases
 from scoresteer.models.loading import open_on_every_rank
 from scoresteer.models.steering import as_denoiser, steered_sweep
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.predictor import Encoder, Predictor
 from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
 from scoresteer.settings.steering import METHODS, Steering

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from scoresteer.launch.config import Config
 from scoresteer.models import pins
 from scoresteer.models.steering import open_reward
 from scoresteer.models.tasks import guides
 from scoresteer.models.tasks.guides import base_of, check_data, encoder
 from scoresteer.networks.predictor import LogH
+from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 from scoresteer.steering.reward import as_event
 

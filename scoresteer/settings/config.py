@@ -1,0 +1,90 @@
+"""The whole config of a training job."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from scoresteer.settings import adaptation, job, steering, training
+from scoresteer.settings import finetuning as tuning
+from scoresteer.settings.data import Data
+from scoresteer.settings.evaluation import Evaluation, Seed
+from scoresteer.settings.model import Architecture
+from scoresteer.settings.section import SECRET, PeriodOrOff, Section
+from scoresteer.settings.writing import as_yaml
+
+
+class Config(Section):
+    task: Literal[
+        "dsm",
+        "classifier",
+        "predictor",
+        "learned-h",
+        "lora",
+        "adapter",
+        "controlnet",
+        "ip-adapter",
+        "ddpo",
+        "draft",
+        "adjoint",
+    ] = "dsm"
+    """What to train: a denoiser by denoising score matching, or a network that guides, adapts or
+    fine-tunes `base`."""
+    base: str | None = None
+    """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
+    base_step: PeriodOrOff | None = None
+    """The checkpoint of the run `base` to use. By default its newest when training starts."""
+    base_digest: str | None = None
+    """The hash that the base's weights must have. Training fills it in."""
+    reward: str | None = None
+    """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
+    pins: dict[str, str] = Field(default_factory=dict)
+    """Hashes and hub revisions of the other models that the run depends on. Training fills them in."""
+    seed: Seed = 0
+    """Seed of the initial weights, the order of the data and the training noise."""
+    data: Data | None = None
+    model: Architecture = Architecture()
+    predictor: steering.Predictor = steering.Predictor()
+    h: steering.H = steering.H()
+    lora: adaptation.LoRA = adaptation.LoRA()
+    adapter: adaptation.Residual = adaptation.Residual()
+    controlnet: adaptation.ControlNet = adaptation.ControlNet()
+    ip_adapter: adaptation.IPAdapter = adaptation.IPAdapter()
+    finetuning: tuning.Finetuning = tuning.Finetuning()
+    ddpo: tuning.DDPO = tuning.DDPO()
+    draft: tuning.DRaFT = tuning.DRaFT()
+    loss: training.Loss = training.Loss()
+    optimizer: training.Optimizer = training.Optimizer()
+    ema: training.Average = training.Average()
+    execution: training.Execution = training.Execution()
+    trainer: job.Trainer = job.Trainer()
+    evaluation: Evaluation = Evaluation()
+    checkpoint: job.Checkpoint = job.Checkpoint()
+    wandb: job.Wandb = job.Wandb()
+    slurm: job.Slurm = job.Slurm()
+    nightly: job.Nightly = job.Nightly()
+    _own_lines: tuple[str, ...] = ()  # those of JOB_LINES that the user wrote, and did not take from a run
+
+    def is_own(self, key: str) -> bool:
+        """Return whether the user wrote the value of this one of JOB_LINES."""
+        return key in self._own_lines
+
+    def check_batch(self, ranks: int) -> None:
+        if self.data:
+            self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
+
+    def plain(self) -> dict[str, Any]:
+        """Return what a run stores and shows of its config, which is all but `slurm.setup`."""
+        return job.without_secrets(self.model_dump(mode="json"))
+
+    def yaml(self) -> str:
+        return as_yaml(self.plain())
+
+
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested sections as dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and key != SECRET else {key: value}
+    return flat
