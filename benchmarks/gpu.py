@@ -26,7 +26,7 @@ from scoresteer.diffusion import Randomness
 from scoresteer.diffusion.solvers import SOLVERS
 from scoresteer.evaluation.features import full_precision
 from scoresteer.launch.config import build_config, read_keys
-from scoresteer.models.tasks import build_model
+from scoresteer.models.loading import build_model, open_task
 from scoresteer.networks.hardware import resolve_precision
 from scoresteer.optim.muon import orthogonalise
 from scoresteer.optim.sharding import arrange
@@ -44,7 +44,7 @@ SMALL = {
 
 def model_of(architecture, shape):
     signature = Signature(shape=shape, classes=[str(k) for k in range(CLASSES)], conditions=["label"])
-    return build_model(Config(model=architecture), signature)
+    return build_model(open_task(Config(model=architecture)), signature)
 
 
 def batch_of(size, shape):

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from scoresteer.models.tasks import TASKS
 from scoresteer.settings.config import Config
 from scoresteer.settings.section import Section
-from scoresteer.settings.tasks import TASK_KEYS
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """# Config reference
@@ -54,7 +54,7 @@ def page():
             heading, [f"\n## {heading}\n", "| key | default | meaning |", "|---|---|---|"]
         ).append(row)
     tasks = "".join(
-        f"| `{task}` | {listed(keys.needs)} | {listed(keys.reads)} |\n" for task, keys in TASK_KEYS.items()
+        f"| `{task}` | {listed(keys.needs)} | {listed(keys.reads)} |\n" for task, keys in TASKS.items()
     )
     return INTRODUCTION + tasks + "\n".join(line for lines in sections.values() for line in lines) + "\n"
 

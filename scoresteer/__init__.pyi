@@ -13,10 +13,12 @@ from .diffusion.denoiser import NetworkDenoiser as NetworkDenoiser
 from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
+from .jobs.export import export as export
 from .lightning_modules.adaptation import Adaptation as Adaptation
 from .lightning_modules.adjoint import AdjointMatching as AdjointMatching
 from .lightning_modules.ddpo import DDPO as DDPO
 from .lightning_modules.draft import DRaFT as DRaFT
 from .lightning_modules.dsm import ConditionalDSM as ConditionalDSM
-from .models.loading import load as load
+from .lightning_modules.objective import Objective as Objective
+from .models.load import load as load
 from .trusted import trust as trust

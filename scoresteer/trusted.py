@@ -1,28 +1,50 @@
-"""Code that the user chose to run: networks of their own, and lines of job scripts.
+"""Code that the user chose to run: their networks, objectives and guidance rules, and lines of job scripts.
 
-A stored model names its network by a digest, and only the trusted copy with that digest runs.
+A stored run names its code by a digest, and only the trusted copy with that digest runs.
 """
 
 import hashlib
 import importlib.util
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import platformdirs
 
 from scoresteer.errors import UserError, suggest
-from scoresteer.files import atomic
-
-KEPT = "network.py"  # the copy in a run or an export, for its reader
+from scoresteer.files import write_bytes
 
 
-def _parts(network: str) -> tuple[Path, str]:
-    file, _, name = network.rpartition(":")
-    if not (file.endswith(".py") and name.isidentifier()):
-        raise UserError(f"{network!r} names no network. Write file.py:Class.")
+class Role(NamedTuple):
+    """A place in the config that takes `file.py:Class`."""
+
+    noun: str
+    key: str
+    digest_key: str
+
+    @property
+    def kept(self) -> str:
+        """The name of the copy that a run keeps for its reader."""
+        return f"{self.noun}.py"
+
+
+NETWORK = Role("network", "model.network", "model.digest")
+OBJECTIVE = Role("objective", "task", "task_digest")
+ROLES = (NETWORK, OBJECTIVE)
+
+
+def is_code(name: str | None) -> bool:
+    """Return whether the name has the form `file.py:Name`."""
+    return (name or "").rpartition(":")[0].endswith(".py")
+
+
+def parts(code: str) -> tuple[Path, str]:
+    """Return the file and the name of `file.py:Name`."""
+    file, _, name = code.rpartition(":")
+    if not (is_code(code) and name.isidentifier()):
+        raise UserError(f"{code!r} names no class. Write file.py:Class.")
     return Path(file).expanduser(), name
 
 
@@ -40,46 +62,51 @@ def _copy(digest: str) -> Path:
     return _folder() / f"{digest}.py"
 
 
-def _is_trusted(network: str, digest: str | None) -> bool:
+def _is_trusted(code: str, digest: str | None) -> bool:
     copy = _copy(str(digest))
-    return copy.is_file() and _digest(copy.read_bytes(), _parts(network)[1]) == digest
+    return copy.is_file() and _digest(copy.read_bytes(), parts(code)[1]) == digest
 
 
 def _source(path: Path) -> bytes:
     if not path.is_file():
-        raise UserError(f"The network file {path} does not exist. Check its path.")
+        raise UserError(f"The file {path} does not exist. Check its path.")
     return path.read_bytes()
 
 
-def digest_of(network: str) -> str:
-    path, name = _parts(network)
+def digest_of(code: str) -> str:
+    """Return the digest of `file.py:Name` as the file now is."""
+    path, name = parts(code)
     return _digest(_source(path), name)
 
 
-def trust(network: str) -> str:
-    """Let the models that were trained with `file.py:Class`, as it now is, run it. Returns its digest."""
-    path, name = _parts(network)
-    if not _is_trusted(network, digest := _digest(source := _source(path), name)):
-        with atomic(_copy(digest)) as file:
-            file.write(source)
+def trust(code: str) -> str:
+    """Let stored models and runs that name `file.py:Class`, as it now is, run it. Return its digest."""
+    path, name = parts(code)
+    source = _source(path)
+    digest = _digest(source, name)
+    if not _is_trusted(code, digest):
+        write_bytes(_copy(digest), source)
     return digest
 
 
-def checked(network: str, digest: str | None, folder: Path = Path("FOLDER")) -> Path:
-    """The trusted copy. `folder` is the run or export, where that is known."""
-    if not _is_trusted(network, digest):
+def checked(code: str, digest: str | None, role: Role = NETWORK, folder: Path = Path("FOLDER")) -> Path:
+    """Return the trusted copy of the code. `folder` is the run or export, where that is known."""
+    if not _is_trusted(code, digest):
         raise UserError(
-            f"This model's network is Python code that you have not trusted. Read {KEPT} in its run or "
-            f"export, and if it is safe run `scoresteer trust {folder / KEPT}:{_parts(network)[1]}`."
+            f"This model's {role.noun} is Python code that you have not trusted. Read {role.kept} in its run "
+            f"or export, and if it is safe run `scoresteer trust {folder / role.kept}:{parts(code)[1]}`."
         )
     return _copy(str(digest))
 
 
-def load(network: str, digest: str | None) -> Any:
-    """What `file.py:name` defined when it had this digest. The file itself is never read."""
-    copy, (path, name), module = checked(network, digest), _parts(network), f"scoresteer_network_{digest}"
+def load(code: str, digest: str | None, role: Role = NETWORK) -> Callable[..., object]:
+    """Return what `file.py:Name` defined when it had this digest. The file itself is never read."""
+    copy = checked(code, digest, role)
+    path, name = parts(code)
+    module = f"scoresteer_trusted_{digest}"
     if module not in sys.modules:  # registered, as dataclasses and torch.compile look modules up by name
-        spec: Any = importlib.util.spec_from_file_location(module, copy)
+        spec = importlib.util.spec_from_file_location(module, copy)
+        assert spec and spec.loader
         sys.modules[module] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[module])
@@ -92,14 +119,14 @@ def load(network: str, digest: str | None) -> Any:
     return defined[name]
 
 
-def keep(model: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Copy the code of a config's `model` section, if any, to `folder`. Returns a section that names it."""
-    if not (network := model.get("network")):
-        return model
-    source = checked(network, model["digest"]).read_bytes()
-    with atomic(folder / KEPT) as file:
-        file.write(source)
-    return model | {"network": f"{KEPT}:{_parts(network)[1]}"}
+def keep(code: str, digest: str | None, role: Role, folder: Path) -> None:
+    """Copy the trusted code into a run or an export."""
+    write_bytes(folder / role.kept, checked(code, digest, role).read_bytes())
+
+
+def without_path(code: str, role: Role) -> str:
+    """Return the name of the code's copy, which tells nothing of its owner's folders."""
+    return f"{role.kept}:{parts(code)[1]}"
 
 
 def _marker(lines: Sequence[str]) -> Path:

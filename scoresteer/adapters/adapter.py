@@ -69,6 +69,7 @@ class Adapter(nn.Module):
             base, StableDiffusion
         )
         self.fade = (FADE if steep else None) if settings.fade == "auto" else settings.fade
+        self.settings = settings
         self.strength, self.call = 1.0, Call()
         self.classes, self.vector = list(classes), vector
         self.conditions: tuple[str, ...] = ("label",) * bool(classes) + ("vector",) * bool(vector)

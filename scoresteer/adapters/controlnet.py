@@ -21,6 +21,8 @@ class ControlNet(ImageAdapter):
     the model is the base. `settings` are the keys of the config's `controlnet` section.
     """
 
+    settings: adaptation.ControlNet
+
     def __init__(self, base: Any, **settings: Any) -> None:
         self.settings = adaptation.ControlNet(**settings)
         super().__init__(base, self.settings)

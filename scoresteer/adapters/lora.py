@@ -43,6 +43,8 @@ class LoRA(Adapter):
     keys of the config's `lora` section.
     """
 
+    settings: adaptation.LoRA
+
     def __init__(
         self,
         base: Any,

@@ -122,6 +122,12 @@ class NetworkDenoiser(Denoiser):
     with None, the caller's precision holds. Everything outside the network keeps the precision of x.
     """
 
+    # A pretrained family overrides these.
+    has_null: bool | None = None  # whether it takes the null condition; None if its own training decides
+    resizable = False  # whether it is adapted at other sizes than its own
+    usual_scale = 1.0  # of CFG, until a grid has found the best
+    finetuning_scale = 2.0  # of CFG in reward fine-tuning
+
     def __init__(
         self,
         network: nn.Module,
@@ -133,6 +139,7 @@ class NetworkDenoiser(Denoiser):
         super().__init__(schedule, shape, classes)
         self.network, self.prediction = network, prediction
         self.autocast: torch.dtype | None = None
+        self.source: tuple[str, int | None] | None = None  # the name and step that `ss.load` was given
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():

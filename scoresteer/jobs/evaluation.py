@@ -13,7 +13,7 @@ from scoresteer.errors import UserError
 from scoresteer.evaluation.drawing import Variants
 from scoresteer.evaluation.grid import NO_IMAGES, Grid
 from scoresteer.evaluation.report.page import check_report_is_ours, write_report
-from scoresteer.models.data import open_data
+from scoresteer.models.data import open_shards
 from scoresteer.models.loading import Opened
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import sweep_of
@@ -47,7 +47,7 @@ def evaluate_model(
     settings = (opened.config.evaluation if opened.config else Evaluation()).changed(changes)
     variants = variants_of(opened, how, device)
     sweep = variants.sweep(settings, None)
-    grid = Grid(open_data(_real_data(opened, sweep.model, data)), settings, device)
+    grid = Grid(open_shards(_real_data(opened, sweep.model, data)), settings, device)
     result = grid(sweep, run.evaluations, opened.step, variants, None if in_own_run else name)
     ranks.first(lambda: write_report(run))
     return result, run

@@ -1,136 +1,147 @@
-"""A model to give away: its averaged weights, what rebuilds it, and how it scored."""
+"""`ss.export`: a model to give away, with its EMA weights, what rebuilds it, and how it scored."""
 
 import logging
+import os
 import shutil
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from scoresteer import trusted
-from scoresteer.adapters.layouts import save_tensors, write_stock
+from scoresteer.adapters import Adapted, Full, LoRA
+from scoresteer.adapters.adapter import require_network
+from scoresteer.adapters.layouts import write_stock
 from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
-from scoresteer.models import bases, places
-from scoresteer.models.card import adapter_notes, model_card, quoted, tuning_notes
-from scoresteer.models.loading import (
-    EXPORT_INDEX,
-    EXPORT_WEIGHTS,
-    open_model,
-    read_stored,
-    results_of,
-    with_average,
-)
+from scoresteer.models import bases
+from scoresteer.models.card import adapter_notes, quoted
+from scoresteer.models.exports import new_folder, write_export
+from scoresteer.models.loading import CPU, open_base, open_stored
+from scoresteer.models.stored import Stored, is_ours, read_stored
+from scoresteer.models.tasks import task_of
 from scoresteer.networks.identity import base_digest
 from scoresteer.networks.pretrained.pipeline import Pipeline
 from scoresteer.records.result import Result
-from scoresteer.records.run import FORMAT_VERSION
-from scoresteer.settings.adaptation import TASKS
 from scoresteer.settings.config import Config
 
 log = logging.getLogger(__name__)
 
-# They describe the owner's machines, and loading needs none of them.
-PRIVATE = ("data", "reward", "slurm", "wandb", "nightly", "checkpoint", "trainer")
 ORIGINS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file")
 SOLVING = {"steps", "sampler", "interval"}
 
 
-def write_export(
-    source: Path,
-    step: int | None,
-    out: Path,
-    merge: bool = False,
+@dataclass(frozen=True)
+class Export:
+    """A folder that `export` wrote. It stands for its path wherever a model is named."""
+
+    path: Path
+    step: int
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    step: int | None = None,
     ema: float | None = None,
+    merge: bool = False,
     with_base: bool = False,
-) -> int:
-    """Returns the step that was exported. A failure leaves nothing in `out` that would stop a second try."""
-    before = set(out.glob("*"))
-    try:
-        return _export(source, step, out, merge, ema, with_base, depth=1)
-    except BaseException:
-        for path in set(out.glob("*")) - before:
-            (shutil.rmtree if path.is_dir() else Path.unlink)(path)
-        raise
+) -> Export:
+    """Write a run's EMA weights as safetensors, with a model card.
+
+    Args:
+        run: A run, or one of its checkpoint files.
+        out: A new or empty folder.
+        step: The run's checkpoint. By default it is the newest that shows no reward hacking.
+        ema: The length of the EMA. By default it is the config's `ema.length`.
+        merge: Add a LoRA or a full fine-tuning to its base's weights.
+        with_base: Also export the run that an adapter or guide was trained on, into `out/base`.
+    """
+    folder = Path(out).expanduser()
+    with new_folder(folder):
+        stored = _read(os.fspath(run), step, ema)
+        if merge:
+            _export_merged(stored, folder)
+        else:
+            _export(stored, folder, with_base)
+    return Export(folder, stored.step)
 
 
-def _export(
-    source: Path, step: int | None, out: Path, merge: bool, ema: float | None, with_base: bool, depth: int
-) -> int:
-    """`depth` is 1 for the export itself, 2 for the base that it holds, and so on."""
-    stored, run = read_stored(source, step)
+def _read(name: str, step: int | None, ema: float | None = None) -> Stored:
+    """Return the model with one EMA, and with only the results that scored those very weights."""
+    stored = read_stored(name, step)
     if stored is None:
-        raise UserError(
-            f"{source} is not a run. Give the --out folder of `train`, or one of its checkpoints."
+        raise UserError(f"{name} is not a run. Give the --out folder of `train`, or one of its checkpoints.")
+    main = stored.config.ema.length
+
+    def scored_them(result: Result) -> bool:
+        alone = "adapters" not in result.protocol.method
+        return (
+            alone and result.step == stored.step and (ema or main) in result.protocol.axes.get("ema", [main])
         )
-    stored = with_average(stored, ema)
-    if run:  # the base may have moved since the checkpoint
-        stored["config"]["base"] = run.describe()["config"].get("base")
-    adapter, config = None, Config(**stored["config"])
-    if config.task in TASKS:
-        at = stored["step"] if run and source.is_dir() else None
-        model = open_model(source, at, torch.device("cpu"), ema).model
+
+    return replace(stored.with_ema(ema), results=list(filter(scored_them, stored.results)))
+
+
+def _export(stored: Stored, out: Path, with_base: bool) -> None:
+    config = stored.config
+    notes = []
+    if task_of(config).is_adapter:
+        model = cast(Adapted, open_stored(stored, CPU).model)
         [adapter] = model.stack
-    if merge and (not hasattr(adapter, "merge_into") or config.lora.merged):
-        raise UserError(
-            f"Only a LoRA or a full fine-tuning can be merged, and only once. Leave out --merge for {source}."
-        )
-    if adapter and merge and not adapter.conditions and adapter.fade is None:
-        _write_merged(adapter, config, out, depth)
-        return stored["step"]
-    if merge:  # weights cannot hold its new conditions or its fading, so it stays, on the merged base
-        merged = _write_merged(adapter, config, out / "base", depth + 1)
-        stored["config"] |= {"base": "./base", "base_step": None, "base_digest": merged}
-        stored["config"]["lora"]["merged"] = True
-    elif with_base:
-        if not (config.base and bases.is_ours(config.base)):
-            raise UserError(f"{source} has no base that is a run or an export, so leave out --with-base.")
-        if adapter is None:  # a guide opens without its base, so that has not been verified
-            bases.open_base(config)
-        name, pinned = bases.source(config)
-        _export(Path(name), pinned, out / "base", False, None, False, depth + 1)
-        stored["config"]["base"] = "./base"
-    elif config.base and bases.is_ours(config.base):
+        notes = adapter_notes(adapter, write_stock(adapter, model.base, out))
+    has_private_base = config.base is not None and is_ours(config.base)
+    if with_base and not has_private_base:
+        raise UserError("This model has no base that is a run or an export, so leave out --with-base.")
+    if with_base:
+        open_base(config)  # which verifies it
+        write_export(_read(*bases.source(config)), out / "base", depth=2)
+        stored = replace(stored, config=config.with_value("base", "./base"))
+    elif has_private_base:
         log.info("The export needs the base %s, and does not hold it. --with-base adds it.", config.base)
-    notes = (
-        adapter_notes(adapter, None if merge else write_stock(adapter, model.base, out)) if adapter else []
-    )
-    _write(stored, out, depth, results_of(run, stored), [*notes, *tuning_notes(config)])
-    return stored["step"]
+    write_export(stored, out, notes)
 
 
-def _write(
-    stored: dict[str, Any], out: Path, depth: int, results: Sequence[Result], notes: Sequence[str]
-) -> None:
-    config = {key: value for key, value in stored["config"].items() if key not in PRIVATE}
-    config["model"] = trusted.keep(config["model"], out)
-    pins = config.get("pins", {})
-    config["pins"] = {key: pin for key, pin in pins.items() if not key.startswith("reward")}
-    config["evaluation"] = config["evaluation"] | {"weights": None}
-    config["trainer"] = {"precision": stored["config"]["trainer"]["precision"]}
-    index = {"format_version": FORMAT_VERSION, "step": stored["step"], "signature": stored["signature"]}
-    index |= {"config": config, "results": [result.model_dump() for result in results]}
-    places.hide(index, depth)
-    save_tensors(out / EXPORT_WEIGHTS, stored["ema"])
-    size = sum(value.numel() for value in stored["ema"].values())
-    write_text(out / "README.md", model_card(index, size, results, notes))
-    write_json(out / EXPORT_INDEX, index)  # last: it is what makes the folder an export
+def _export_merged(stored: Stored, out: Path) -> None:
+    config = stored.config
+    adapter = cast(Adapted, open_stored(stored, CPU).model).stack[0] if task_of(config).is_adapter else None
+    if not isinstance(adapter, LoRA | Full) or config.lora.merged:
+        raise UserError("Only a LoRA or a full fine-tuning can be merged, and only once. Leave out --merge.")
+    if not adapter.conditions and adapter.fade is None:
+        _write_merged_base(adapter, config, out, depth=1)
+        return
+    # Weights cannot hold its new conditions or its fading, so it stays, on the merged base.
+    digest = _write_merged_base(adapter, config, out / "base", depth=2)
+    config = config.model_copy(update={"base": "./base", "base_step": None, "base_digest": digest})
+    write_export(replace(stored, config=config.with_value("lora.merged", True)), out)
 
 
-def _write_merged(adapter: Any, config: Config, out: Path, depth: int) -> str:
-    """The base with the adapter added to its weights, in the base's own layout. Returns its digest."""
-    base, (stored, _) = bases.open_base(config)[0].model, read_stored(*bases.source(config))
+def _write_merged_base(adapter: LoRA | Full, config: Config, out: Path, depth: int) -> str:
+    """Write the base with the adapter added to its weights, in the base's own layout. Return its digest."""
+    opened = open_base(config)
+    base = require_network(opened.model)
     adapter.merge_into(base.network)
     name = quoted(Path(str(config.base)).name)
-    note = f"This is {name}, with a `{config.task}` run merged into its weights.\n"
-    notes = [note, *tuning_notes(config)]
-    if stored is None:
+    kind = quoted(Path(config.task).name)
+    notes = [
+        f"This is {name}, with a {kind} run merged into its weights.\n",
+        *task_of(config)(config).card_notes(),
+    ]
+    if opened.stored is None:
         _write_pipeline(Pipeline(str(config.base)), base.network, out, notes)
     else:
-        stored["config"]["evaluation"] |= config.evaluation.model_dump(mode="json", include=SOLVING)
-        stored["ema"] = {name: base.state_dict()[name] for name in stored["ema"]}
-        _write(stored, out, depth, [], notes)
+        own = opened.stored.config
+        evaluation = own.evaluation.model_copy(update=config.evaluation.model_dump(include=SOLVING))
+        state = base.state_dict()
+        emas = {own.ema.length: {key: state[key] for key in opened.stored.weights}}
+        merged = replace(
+            opened.stored, config=own.with_value("evaluation", evaluation), emas=emas, results=()
+        )
+        write_export(merged, out, notes, depth)
     return base_digest(base)
 
 

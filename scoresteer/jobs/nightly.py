@@ -16,7 +16,7 @@ from scoresteer.errors import Damaged, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report.page import write_report
 from scoresteer.jobs.evaluation import variants_of
-from scoresteer.models.data import open_data
+from scoresteer.models.data import open_shards
 from scoresteer.models.loading import open_on_every_rank
 from scoresteer.records.nights import Entry, history_file, read_history, write_history
 from scoresteer.records.ranking import own_results
@@ -42,7 +42,7 @@ def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[lis
     settings = config.evaluation.model_copy(update=changes)
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(run.locked("nightly")))
-        data = open_data(config.data)
+        data = open_shards(config.data)
         if identity["data"] not in (None, data.info.fingerprint):
             raise UserError(
                 f"{config.data.path} no longer holds the data that {run.path} trained on. Put that back, or "

@@ -186,8 +186,10 @@ def _choices(
 def _labels_in_shares(opened: Opened, sweep: Sweep, n: int) -> Tensor:
     """Return labels for the samples to take in turn, in their shares of the training data if it is known."""
     every = torch.arange(len(sweep.classes))
-    signature = opened.stored.get("signature", {})
-    known = dict(zip(signature.get("classes", ()), signature.get("class_counts", ()), strict=False))
+    if opened.stored is None:
+        return every
+    signature = opened.stored.signature
+    known = dict(zip(signature.classes, signature.class_counts, strict=False))
     counts = torch.tensor([known.get(name, 0) for name in sweep.classes])
     if not counts.any():
         return every

@@ -4,7 +4,10 @@ import logging
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from scoresteer import ranks, signals
 from scoresteer.callbacks.checkpoints import Checkpoints
@@ -13,7 +16,7 @@ from scoresteer.callbacks.grid import GuidanceGrid
 from scoresteer.callbacks.monitor import MetricsFile, Monitor
 from scoresteer.callbacks.preemption import Deadline, Preemption, vote
 from scoresteer.callbacks.wandb import mirrored
-from scoresteer.datamodules.prompts import Prompts
+from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import DiskFull, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.progress import console
@@ -24,7 +27,8 @@ from scoresteer.jobs.failures import explain
 from scoresteer.jobs.resume import take_over
 from scoresteer.jobs.trainer import check_keys, make_trainer
 from scoresteer.models import pins
-from scoresteer.models.tasks import build_model, data_of, prepared, task_of
+from scoresteer.models.assembly import assemble
+from scoresteer.models.tasks.task import TrainingJob
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -39,42 +43,40 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
     """Start or resume the run, and return its last grid. Every rank must call it."""
     check_keys(config.trainer)
     config.check_batch(ranks.count())
-    config = prepared(config, run)
-    data = data_of(config)
-    task = task_of(config)
+    assembly = assemble(config, run)
+    task = assembly.task
+    data = assembly.data
+    signature = assembly.signature
     chief = ranks.rank() == 0
-    signature = Signature.of(data.info)
-    model = ranks.leading(lambda: build_model(config, signature))
-    options = {key: getattr(config, key) for key in ("seed", "optimizer", "ema", "execution")}
-    module = task.objective(config, model, **options)
-    config = ranks.first(partial(pins.completed, config, signature))
+    reward = assembly.open_reward()
+    with torch.random.fork_rng([]):  # the objective's own parameters start alike in every run of one seed
+        torch.default_generator.manual_seed(config.seed)
+        module = task.objective(assembly.model, reward)
+    config = ranks.first(partial(pins.completed, task, signature))
 
     def publish(result: Result) -> None:
         write_report(run)
         if module.progress < 1 and result.step != config.trainer.max_steps:  # the command prints the last one
             console.print(terminal_table(result))
 
-    scoring = config.evaluation.model_dump() | ({"every": 0} if isinstance(data, Prompts) else {})
-    grid = GuidanceGrid(run.evaluations, data, partial(task.sweep, config), publish, **scoring)
-    if scoring["every"]:  # now, so that missing features stop the job before it writes anything
-        grid.grid = Grid(data, config.evaluation, layout.device, vote)
-    watches = []
-    if config.evaluation.every and hasattr(task, "watch"):
-        watches.append(watch := task.watch(config, run, partial(write_report, run)))
-        watch.features = grid.grid and grid.grid.features
-        watch.load(data, layout.device)
-
+    images = data if isinstance(data, ShardDataModule) else None
+    scoring = config.evaluation.model_dump() | ({} if images else {"every": 0})
+    grid = GuidanceGrid(run.evaluations, images, task.sweep, publish, **scoring)
+    if images and scoring["every"]:  # now, so that missing features stop the job before it writes anything
+        grid.grid = Grid(images, config.evaluation, layout.device, vote)
+    own_callbacks = task.callbacks(TrainingJob(run, data, grid, layout.device, partial(write_report, run)))
     with ExitStack() as stack:
         resume = _claim(stack, run, config, signature, data.info.fingerprint)
-        for writer in (grid, *watches):
-            writer.out = run.lasting_path / writer.out.name
+        for writer in (grid, *own_callbacks):
+            if isinstance(out := getattr(writer, "out", None), Path):  # so that it follows a renamed run
+                vars(writer)["out"] = run.lasting_path / out.name
         step = resume.get("step", 0)
         seconds = config.trainer.max_time
         timer = Deadline(timedelta(seconds=seconds) if seconds else None)
         header = _header(run, config, signature)
         saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
         monitor = Monitor(run, config.trainer.enable_progress_bar)
-        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *watches, grid, monitor]
+        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *own_callbacks, grid, monitor]
         metrics = MetricsFile(run)
         mirror = stack.enter_context(mirrored(run, config.wandb, "train")) if chief else []
         trainer = make_trainer(config.trainer, layout, step, callbacks, [metrics, *mirror])

@@ -11,7 +11,7 @@ from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
 # What a run may replace or delete. Other files, such as logs in slurm/, can share its folders.
-FILES = ("run.json", "config.yaml", "metrics.jsonl", "metrics.stale", trusted.KEPT)
+FILES = ("run.json", "config.yaml", "metrics.jsonl", "metrics.stale")
 FOLDERS = ("checkpoints", "evaluations", "nightly", reward_checks.FOLDER)
 REWARD_COPIES = ("reward.py", "predictor.pt")
 
@@ -28,6 +28,7 @@ def check_folder_is_free(run: Run, config: Config) -> None:
 def _taken(run: Run, config: Config) -> list[Path]:
     rewards = run.path / reward_checks.FOLDER
     paths = [run.path / name for name in FILES]
+    paths += [run.path / role.kept for role in trusted.ROLES]
     paths += [run.path / name for name in FOLDERS if not (run.path / name).is_dir()]
     paths += [*run.checkpoints().values(), *rewards.glob("step-*")]
     if not contents.is_ours(run.report):  # `evaluate --out` may have been here

@@ -8,14 +8,15 @@ from typing import Any
 from scoresteer.errors import UserError, suggest
 from scoresteer.launch.bounded_yaml import DEEPEST, NotYAML, load_yaml
 from scoresteer.models import unread
+from scoresteer.models.tasks import find_task, task_of
 from scoresteer.records.run import Run
 from scoresteer.settings import finetuning as tuning
 from scoresteer.settings import steering
 from scoresteer.settings.config import Config, flatten
 from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.section import SECRET, Section, types_of
-from scoresteer.settings.tasks import TASK_KEYS
 from scoresteer.settings.urls import check_url
+from scoresteer.trusted import is_code
 
 PRESETS = Path(str(resources.files("scoresteer.launch") / "presets"))
 LARGEST = 2**20  # bytes of a config file
@@ -27,6 +28,8 @@ PATHS_OR_IDS = ("base", "data.autoencoder", "data.text_encoder", "evaluation.wei
 INHERITED = ("path", "validation", "size", "channels", "flip", "autoencoder", "fields")
 # No job reads all of these, so a file that has them all lists every key, as a run's config.yaml does.
 LISTED_BY_RUNS = {"model", "predictor", "h", "lora", "adapter", "controlnet", "ip_adapter"}
+# Sections of keyword arguments for the user's own code, whose types are unknown.
+UNTYPED = ("model.arguments.", "objective.")
 # What a job script runs, or passes to sbatch.
 JOB_LINES = (SECRET, "slurm.directives")
 
@@ -105,7 +108,7 @@ def read_file(path: Path) -> dict[str, Any]:
 def _value(key: str, text: str) -> Any:
     """Return an override's value as a YAML file would give it, except that names and paths need no quotes."""
     kinds = types_of(Config, key)
-    is_untyped = not kinds and key.startswith(("model.arguments.", "trainer."))
+    is_untyped = not kinds and key.startswith((*UNTYPED, "trainer."))
     is_collection = text[:1] + text[-1:] in ("[]", "{}")
     if (str in kinds or key.startswith("pins.")) and text != "null" and not is_collection:
         return text
@@ -186,42 +189,46 @@ def _built(keys: Keys) -> Config:
     config._own_lines = tuple(key for key in JOB_LINES if key in keys.written)
     if config.trainer.max_steps is None and config.trainer.max_time is None:
         raise UserError("Training needs a budget: set trainer.max_steps or trainer.max_time.")
-    if config.task in (*tuning.TASKS, "learned-h") and config.trainer.strategy == "fsdp":
+    task = task_of(config)
+    if config.trainer.strategy == "fsdp" and not task.can_shard:
         raise UserError(f"The task {config.task!r} runs under DDP only. Leave out trainer.strategy.")
-    if unread.in_effect(config).lora.merged:
-        raise UserError("lora.merged is for `export --merge` to set. Leave it out.")
+    if task.options:
+        config = config.model_copy(
+            update={"objective": task.options(**config.objective).model_dump(mode="json")}
+        )
+    task(unread.in_effect(config)).check()
     return config
 
 
 def _completed(keys: Mapping[str, Any]) -> dict[str, Any]:
     """The keys, checked against the task, with the base's data where they name none."""
-    task = str(keys.get("task", "dsm"))
-    if task not in TASK_KEYS:
-        raise UserError(f"Unknown task {task!r}. {suggest(task, TASK_KEYS)}")
-    needs = TASK_KEYS[task].needs
+    name = str(keys.get("task", "dsm"))
+    task = find_task(name, bool(keys.get("base")), bool(keys.get("reward")))
     for key in ("base", "reward"):
-        if key in needs and not keys.get(key):
-            raise UserError(f"The task {task!r} needs the key {key!r}: add {key}=VALUE.")
-        if keys.get(key) and key not in needs:
-            raise UserError(
-                f"The task {task!r} has no use for {key!r}. Remove the key, or choose another preset."
-            )
+        if key in task.needs and not keys.get(key):
+            raise UserError(f"The task {name!r} needs the key {key!r}: add {key}=VALUE.")
+        if keys.get(key) and key not in task.needs:
+            raise UserError(f"The task {name!r} has no use for {key!r}. Remove it, or choose another preset.")
     if not keys.get("base") and (keys.get("base_step") or keys.get("base_digest")):
-        raise UserError(f"The task {task!r} has no base to pin. Remove base_step and base_digest.")
+        raise UserError(f"The task {name!r} has no base to pin. Remove base_step and base_digest.")
     if keys.get("data.path") or not keys.get("base"):
         return dict(keys)
-    if not (run := Run(str(keys["base"]))).identity.exists():
-        if task in tuning.TASKS:
-            return dict(keys) | {"data.path": tuning.NO_DATA}
-        raise UserError(f"base={keys['base']} is not a run, so it lends no data. Check it, or set data.path.")
-    data = run.describe()["config"]["data"]
-    if task in tuning.TASKS and Data(path=data["path"]).is_arrays:
-        return dict(keys) | {"data.path": tuning.NO_DATA}
-    return flatten({"data": {name: data[name] for name in INHERITED}}) | dict(keys)
+    return _lent_data(str(keys["base"]), task.needs_samples) | dict(keys)
+
+
+def _lent_data(base: str, needs_samples: bool) -> dict[str, object]:
+    """Return the keys of the base's data, for a job that names none of its own."""
+    run = Run(base)
+    data = run.describe()["config"]["data"] if run.exists() else None
+    if not needs_samples and (data is None or Data(path=data["path"]).is_arrays):
+        return {"data.path": tuning.NO_DATA}
+    if data is None:
+        raise UserError(f"base={base} is not a run, so it lends no data. Check it, or set data.path.")
+    return flatten({"data": {name: data[name] for name in INHERITED}})
 
 
 def _anchored(key: str, value: Any) -> Any:
-    if key in ("reward", "model.network") and isinstance(value, str):
+    if isinstance(value, str) and (key in ("reward", "model.network") or (key == "task" and is_code(value))):
         return steering.anchored_reward(value)
     if key == "data.path" and value == tuning.NO_DATA:
         return value

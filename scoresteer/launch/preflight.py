@@ -10,6 +10,7 @@ from scoresteer.jobs.resume import check_trainable
 from scoresteer.launch import processes
 from scoresteer.launch.config import build_config, read_keys
 from scoresteer.launch.slurm import setup_lines
+from scoresteer.models.tasks import task_of
 from scoresteer.records import contents
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -30,16 +31,18 @@ def ready(config: Config, run: Run) -> Config:
 
 
 def checked(config: Config, run: Run) -> Config:
-    """Return the config of a job that the user asked for, with its own network trusted and pinned."""
+    """Return the config of a job that the user asked for, with its own code trusted and pinned."""
     assert config.data is not None
     for key in ("path", "validation"):
         _check_exists(key, getattr(config.data, key))
     if config.data.is_arrays:
         config = _for_arrays(config)
-    if config.model.network:
-        return _with_network(config, run, config.model.network)
-    if config.task == "dsm":
+    if "model" in task_of(config).reads and not config.model.network:
         _check_fits(config.model)
+    if config.model.network:
+        config = _with_trusted_code(config, run, trusted.NETWORK)
+    if trusted.is_code(config.task):
+        config = _with_trusted_code(config, run, trusted.OBJECTIVE)
     return config
 
 
@@ -63,7 +66,7 @@ def _check_exists(key: str, path: str | None) -> None:
 
 
 def _for_arrays(config: Config) -> Config:
-    if config.task != "dsm":
+    if not task_of(config).takes_arrays:
         raise UserError(
             f"The task {config.task!r} trains on shards of images, and data.path names arrays. Steer a model "
             "of arrays with `sample --method` and a reward, or train this objective from Python."
@@ -71,30 +74,46 @@ def _for_arrays(config: Config) -> Config:
     return config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 0})})
 
 
-def _with_network(config: Config, run: Run, network: str) -> Config:
-    """The code is the file as it now is, unless the run's own config asks for the code that it began with."""
-    if (run.path / trusted.KEPT).exists() and not run.identity.exists():
-        raise UserError(
-            f"{run.path} holds a {trusted.KEPT} that a run would overwrite. Choose another --out."
-        )
-    started, asked = bool(run.checkpoints()), config.model
-    own = Config(**run.describe()["config"]).model if started else None
-    if not started and contents.is_ours(run.frozen):
-        own = build_config(read_keys(str(run.frozen))).model
-    if own and (own.network, own.digest) == (network, asked.digest):
-        if not Path(network.rpartition(":")[0]).exists() or trusted.digest_of(network) != own.digest:
-            trusted.checked(network, own.digest, run.path)
-            return config
-    elif own and started:
-        if trusted.digest_of(network) != own.digest:
+def _with_trusted_code(config: Config, run: Run, role: trusted.Role) -> Config:
+    """Return the config with the digest of the code that will run, which the user has thereby trusted.
+
+    That is the file as it now is, unless the run's own config asks for the code that it began with.
+    """
+    code = config.value_of(role.key)
+    digest = config.value_of(role.digest_key)
+    started = bool(run.checkpoints())
+    earlier = _earlier_config(run)
+    is_runs_own = earlier and (earlier.value_of(role.key), earlier.value_of(role.digest_key)) == (
+        code,
+        digest,
+    )
+    if is_runs_own and not trusted.parts(code)[0].exists():
+        trusted.checked(code, digest, role, run.path)
+        return config
+
+    found = trusted.digest_of(code)
+    if is_runs_own and found != digest:
+        trusted.checked(code, digest, role, run.path)
+        return config
+    if earlier and started:
+        if found != earlier.value_of(role.digest_key):
             raise UserError(
-                f"{network} is not the code that this run began with. To go on with that, train with "
+                f"{code} is not the code that this run began with. To resume with that, train with "
                 f"{run.config}; for this code, choose a new --out."
             )
-        asked = asked.model_copy(update={"network": own.network})  # the same code, wherever it now lies
-    elif asked.digest not in (None, trusted.digest_of(network)):
+        config = config.with_value(
+            role.key, earlier.value_of(role.key)
+        )  # the same code, wherever it now lies
+    elif digest not in (None, found):
         raise UserError(
-            f"{network} is not the code of model.digest. Set model.digest=null to train it, or name the "
-            f"{trusted.KEPT} of the run that this config came from."
+            f"{code} is not the code of {role.digest_key}. Set {role.digest_key}=null to train it, or name "
+            f"the {role.kept} of the run that this config came from."
         )
-    return config.model_copy(update={"model": asked.model_copy(update={"digest": trusted.trust(network)})})
+    return config.with_value(role.digest_key, trusted.trust(code))
+
+
+def _earlier_config(run: Run) -> Config | None:
+    """Return the config of the run's checkpoints, or else the one that it was submitted with."""
+    if run.checkpoints():
+        return Config(**run.describe()["config"])
+    return build_config(read_keys(str(run.frozen))) if contents.is_ours(run.frozen) else None

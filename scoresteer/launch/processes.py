@@ -92,11 +92,20 @@ def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["to
     else:
         keep_freed_memory()
     if world > 1:
+        _keep_stdout_for_results()
         dist.init_process_group("nccl" if gpus else "gloo")
     yield device
     if world > 1:
         dist.barrier()
         dist.destroy_process_group()
+
+
+def _keep_stdout_for_results() -> None:
+    """Send what C libraries print to stderr. In torch 2.9 and 2.10, gloo's greetings would spoil --json."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
 
 
 def _share_cores(per_node: int) -> None:

@@ -9,13 +9,13 @@ from pydantic import ConfigDict
 
 from scoresteer.errors import UserError
 from scoresteer.launch.slurm import commands as slurm
+from scoresteer.models.tasks import find_task
 from scoresteer.records.figures import Z95, Record
 from scoresteer.records.nights import Entry, history_file, read_history
 from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import FOLDER, Check, last_unhacked_step
 from scoresteer.records.run import Run
-from scoresteer.settings.finetuning import TASKS as TUNING
 
 Ranking = list[tuple[Run, Result]]  # of one protocol, best first
 
@@ -39,7 +39,7 @@ class Overview:
     progress: Progress = field(default_factory=Progress)
     job_state: str | None = None
     last_checkpoint: int | None = None
-    is_finetuning: bool = False
+    is_ranked: bool = True
     newest: dict[str, Result] = field(default_factory=dict)  # by the key of its protocol
     headline: Result | None = None
     check: Check | None = None
@@ -110,7 +110,9 @@ def _read(run: Run) -> Overview:
         if run.exists() or not run.frozen.exists():
             config = run.describe()["config"]
             results = own_results(run)
-            overview.is_finetuning = config["task"] in TUNING
+            overview.is_ranked = find_task(
+                config["task"], bool(config["base"]), bool(config["reward"])
+            ).is_ranked
             overview.newest = {result.protocol.key: result for result in results}
             overview.headline = headline(results, config["evaluation"])
     with overview.reading(run.path / FOLDER):
@@ -134,7 +136,7 @@ def rankings(found: Sequence[Overview]) -> tuple[list[Ranking], list[Run]]:
     not take it out of the others' ranking. Fine-tuned runs are left out: the nearest to the data is the one
     that moved least toward its reward.
     """
-    scored = [overview for overview in found if overview.headline and not overview.is_finetuning]
+    scored = [overview for overview in found if overview.headline and overview.is_ranked]
     tables = []
     for key in dict.fromkeys(overview.headline.protocol.key for overview in scored if overview.headline):
         table = [(overview.run, overview.newest[key]) for overview in scored if key in overview.newest]

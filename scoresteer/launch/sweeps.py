@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from scoresteer.errors import UserError
-from scoresteer.launch.config import Keys, build_config, build_configs
+from scoresteer.launch.config import UNTYPED, Keys, build_config, build_configs
 from scoresteer.launch.slurm.commands import plain_name
 from scoresteer.settings.config import Config
 from scoresteer.settings.section import types_of
@@ -18,9 +18,9 @@ MOST_RUNS = 1000  # SLURM's default limit on an array
 def expand(keys: Keys, out: Path, typed: Collection[str] = ()) -> dict[Path, Config]:
     """The folder and config of each run: every combination of the swept keys, or `out` alone.
 
-    A network's own arguments have no known types, so only a list `typed` as an override sweeps one.
+    Arguments of the user's code have no known types, so only a list `typed` as an override sweeps one.
     """
-    able = (key for key in keys if key in typed or not key.startswith("model.arguments."))
+    able = (key for key in keys if key in typed or not key.startswith(UNTYPED))
     swept = {key: keys[key] for key in able if _is_swept(key, keys[key])}
     if not swept:
         return {out: build_config(keys)}

@@ -4,24 +4,16 @@ import filecmp
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import nn
 
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
-from scoresteer.models import pins
-from scoresteer.models.loading import EXPORT_INDEX, Opened, open_model
 from scoresteer.networks.identity import base_digest
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
-
-def is_ours(name: str) -> bool:
-    """Whether it names a run, a checkpoint or an export."""
-    path = Path(name).expanduser()
-    return Run(name).identity.exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".pt"
+COPY = "base.pt"  # in a run, where its base's checkpoint cannot be linked to
 
 
 def _kept(run: Run, step: int) -> Path:
@@ -39,11 +31,11 @@ def source(config: Config) -> tuple[str, int | None]:
     return str(config.base), step
 
 
-def verify(config: Config, base: nn.Module, name: str | None) -> str:
-    """Return the base's digest, which must be the one that the config pins, if it pins any."""
-    found = base_digest(base)
+def verify(config: Config, base: nn.Module, name: str | None) -> None:
+    """Refuse a base, called `name`, that is not the one which the config pins."""
     if config.base_digest is None:
-        return found
+        return
+    found = base_digest(base)
     # Formats 1 and 2 pin the network's weights alone.
     parts = ("weights", "schedule, autoencoder or text encoder")
     for part, pinned, actual in zip(parts, config.base_digest.split("-"), found.split("-"), strict=False):
@@ -53,34 +45,27 @@ def verify(config: Config, base: nn.Module, name: str | None) -> str:
                 f"the digest {found}, not {config.base_digest}. Put that base back, or give it as MODEL with "
                 "--adapter or --guide."
             )
-    return config.base_digest
 
 
-def open_base(config: Config) -> tuple[Opened, str]:
-    """The base on the CPU, and its digest."""
-    pins.hold_revisions(config)
-    try:
-        opened = open_model(*source(config), torch.device("cpu"))
-    except UserError as error:
-        moved = " If it has moved, give it as MODEL with --adapter or --guide, or resume with base=PATH."
-        raise UserError(f"base: {error}{moved if config.base_digest else ''}") from error
-    return opened, verify(config, opened.model, config.base)
+def as_before(config: Config, run: Run) -> Config:
+    """Return the config with the run's own `base_step` and `base_digest`, if it resumes and gives none."""
+    if not (run.exists() and run.checkpoints()):
+        return config
+    earlier = run.describe()["config"]
+    changes = {key: earlier.get(key) for key in ("base_step", "base_digest") if getattr(config, key) is None}
+    if earlier.get("base") == str(run.path / COPY):
+        changes["base"] = earlier["base"]
+    return config.model_copy(update=changes)
 
 
-def pin(config: Config, run: Run) -> tuple[Config, nn.Module]:
-    """The config with `base_step` and `base_digest`, the run's own if it resumes; and that base."""
-    copy = run.path / "base.pt"
-    if run.identity.exists() and run.checkpoints():
-        earlier = run.describe()["config"]
-        unset = [key for key in ("base_step", "base_digest") if getattr(config, key) is None]
-        config = config.model_copy(update={key: earlier.get(key) for key in unset})
-        if earlier.get("base") == str(copy):
-            config = config.model_copy(update={"base": str(copy)})
-    opened, found = open_base(config)
-    pinned: dict[str, Any] = {"base_digest": found}
-    if opened.run:
-        pinned |= {"base": str(_keep(opened.run, opened.step, copy)), "base_step": opened.step}
-    return config.model_copy(update=pinned), opened.model
+def pinned(config: Config, run: Run, base: nn.Module, origin: Run | None, step: int) -> Config:
+    """Return the config with the digest of its opened base, and with the `step` of the run it came from."""
+    if run.checkpoints() and not config.base_digest:  # a guide of format 1 steers its base's newest weights
+        return config
+    changes: dict[str, object] = {"base_digest": config.base_digest or base_digest(base)}
+    if origin:
+        changes |= {"base": str(_keep(origin, step, run.path / COPY)), "base_step": step}
+    return config.model_copy(update=changes)
 
 
 def _keep(base: Run, step: int, copy: Path) -> Path:

@@ -3,14 +3,12 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from scoresteer.adapters import IPAdapter
+from scoresteer.adapters import Adapter, IPAdapter
 from scoresteer.evaluation.report.tables import caption, columns
-from scoresteer.models import places
-from scoresteer.models.loading import EXPORT_INDEX
+from scoresteer.models.stored import EXPORT_INDEX, Stored
+from scoresteer.models.tasks import task_of
 from scoresteer.records.result import Result
-from scoresteer.settings import finetuning
 from scoresteer.settings.config import Config
 
 
@@ -21,26 +19,23 @@ def escaped(text: str) -> str:
 
 def quoted(name: str) -> str:
     """Return a name as Markdown: as code if it is a plain one, and otherwise escaped."""
-    return f"`{name}`" if re.fullmatch(r"[\w ./+=@-]+", name) else f'"{escaped(name)}"'
+    return f"`{name}`" if re.fullmatch(r"[\w ./:+=@-]+", name) else f'"{escaped(name)}"'
 
 
-def tuning_notes(config: Config) -> list[str]:
-    """How a model that was tuned toward a reward must be sampled to show it."""
-    scale, sampling = config.finetuning.scale or 1, config.evaluation
-    note = f"It was tuned at the CFG scale {scale:g}, for {sampling.steps} {sampling.sampler} steps.\n"
-    return [note] if config.task in finetuning.TASKS else []
-
-
-def adapter_notes(adapter: Any, loader: str | None) -> list[str]:
+def adapter_notes(adapter: Adapter, loader: str | None) -> list[str]:
+    """Return how the adapter loads without scoresteer, by the code `loader`, and what it then lacks."""
     notes = []
     if loader:
         notes.append(f"With diffusers:\n\n```python\n{loader}\n```\n")
-    if loader and (learned := [name for name in adapter.conditions if name in ("label", "vector")]):
-        notes.append(f"Loaded that way it has no {' or '.join(learned)} input, and acts as for a null one.\n")
-    if loader and adapter.fade:
-        notes.append(
-            f"Above the noise level {adapter.fade:g}, its strength must be {adapter.fade:g} / level.\n"
-        )
+        learned = [name for name in adapter.conditions if name in ("label", "vector")]
+        if learned:
+            notes.append(
+                f"Loaded that way it has no {' or '.join(learned)} input, and acts as for a null one.\n"
+            )
+        if adapter.fade:
+            notes.append(
+                f"Above the noise level {adapter.fade:g}, its strength must be {adapter.fade:g} / level.\n"
+            )
     if isinstance(adapter, IPAdapter):
         vision = adapter.encoder.vision
         encoder = f"{quoted(Path(vision.name).name)} at {vision.side} pixels"
@@ -48,42 +43,48 @@ def adapter_notes(adapter: Any, loader: str | None) -> list[str]:
     return notes
 
 
-def _needs(index: dict[str, Any]) -> list[str]:
-    """What the card says of the other models that this one is built on."""
-    config, notes = index["config"], []
-    if config.get("base"):
-        step = f" at step {config['base_step']:,}" if config.get("base_step") else ""
-        digest = (
-            f", which has the digest {quoted(config['base_digest'])}" if config.get("base_digest") else ""
-        )
-        notes.append(f"Its base is {quoted(config['base'])}{step}{digest}.\n")
-    if names := places.named(index):
-        folders = ", ".join(map(quoted, names))
-        notes.append(f"It needs these folders, or links to them, seen from this one: {folders}.\n")
+def _needs(config: Config, folders: Sequence[str]) -> list[str]:
+    """Return what the card says of the other models that this one is built on."""
+    notes = []
+    if config.base:
+        step = f" at step {config.base_step:,}" if config.base_step else ""
+        digest = f", which has the digest {quoted(config.base_digest)}" if config.base_digest else ""
+        notes.append(f"Its base is {quoted(config.base)}{step}{digest}.\n")
+    if folders:
+        names = ", ".join(map(quoted, folders))
+        notes.append(f"It needs these folders, or links to them, seen from this one: {names}.\n")
     return notes
 
 
-def model_card(index: dict[str, Any], size: int, results: Sequence[Result], notes: Sequence[str]) -> str:
-    signature, task = index["signature"], index["config"]["task"]
-    picture = {"controlnet": ["control"], "ip-adapter": ["prompt_image"]}.get(task, [])
-    conditions = dict.fromkeys(name for name in (*signature["conditions"], *picture) if name != "pixels")
-    option = "".join(f" --{name.replace('_', '-')} IMAGE" for name in picture)
+def _table(result: Result) -> list[str]:
+    table = columns(result)
+    rows = [list(table), ["---"] * len(table), *zip(*table.values(), strict=True)]
+    lines = [f"| {' | '.join(map(escaped, row))} |" for row in rows]
+    return [*lines, f"\n{escaped(caption(result))} Scale: {escaped(result.convention)}.\n"]
+
+
+def model_card(stored: Stored, folders: Sequence[str], notes: Sequence[str]) -> str:
+    """Return the README of an export, which needs these `folders` beside it and has these further `notes`."""
+    config = stored.config
+    image = task_of(config).image_condition
+    conditions = dict.fromkeys(
+        name for name in (*stored.signature.conditions, image) if name and name != "pixels"
+    )
+    option = f" --{image.replace('_', '-')} IMAGE" if image else ""
+    size = sum(weight.numel() for weight in stored.weights.values())
+    trained = f" after {stored.step:,} steps" if stored.step else ""
+    shape = "x".join(map(str, stored.signature.shape))
     lines = [
         "---\nlibrary_name: scoresteer\ntags: [diffusion]\n---\n",
-        f"# A scoresteer `{task}` model\n",
-        f"{size:,} averaged weights after {index['step']:,} steps, for samples of shape "
-        f"{'x'.join(map(str, signature['shape']))}, "
+        f"# A scoresteer {quoted(config.task)} model\n",
+        f"{size:,} averaged weights{trained}, for samples of shape {shape}, "
         f"conditioned on {' and '.join(map(quoted, conditions)) or 'nothing'}. "
         f"`{EXPORT_INDEX}` has the settings and class names.\n",
         f"```\nscoresteer sample THIS_FOLDER --out samples --n 64{option}\n```\n",
-        *_needs(index),
+        *_needs(config, folders),
         *notes,
+        *task_of(config)(config).card_notes(),
     ]
-    for result in results:
-        table = columns(result)
-        rows = [list(table), ["---"] * len(table), *zip(*table.values(), strict=True)]
-        lines += [
-            *(f"| {' | '.join(map(escaped, row))} |" for row in rows),
-            f"\n{escaped(caption(result))} Scale: {escaped(result.convention)}.\n",
-        ]
+    for result in stored.results:
+        lines += _table(result)
     return "\n".join(lines)

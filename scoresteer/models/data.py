@@ -3,7 +3,6 @@
 import shutil
 from contextlib import suppress
 from importlib import resources
-from typing import Any
 
 import filelock
 
@@ -18,20 +17,28 @@ from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.finetuning import without_images
 
 
-def open_data(settings: Data, seed: int = 0) -> Any:
-    """Every rank must call it."""
+def open_data(settings: Data, seed: int = 0) -> ArrayDataModule | ShardDataModule:
+    """Return the DataModule of these settings. Every rank must call it."""
     if without_images(settings.path):
         raise UserError(
             f"data.path={settings.path} holds no images, and this needs real ones. Give shards: --data for "
             "evaluate, data.path for train."
         )
 
-    def open_here() -> Any:
+    def open_here() -> ArrayDataModule | ShardDataModule:
         kind = ArrayDataModule if settings.is_arrays else ShardDataModule
         path = _bundled_shards() if settings.path == BUNDLED else settings.path
         return kind(**settings.model_dump() | {"path": path}, seed=seed)
 
     return ranks.leading(open_here)
+
+
+def open_shards(settings: Data) -> ShardDataModule:
+    """Return the DataModule of settings that must name images. Every rank must call it."""
+    data = open_data(settings)
+    if not isinstance(data, ShardDataModule):
+        raise UserError(f"Evaluation scores images, and {settings.path} holds arrays. Give shards of images.")
+    return data
 
 
 def _bundled_shards() -> str:

@@ -1,71 +1,82 @@
 """Opening a trained model: a run, one checkpoint, an export, or a pretrained diffusers model."""
 
-import json
-import logging
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor
+from torch import nn
 
 from scoresteer import ranks
+from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError
-from scoresteer.models import places
-from scoresteer.models.tasks import build_model, task_of
-from scoresteer.networks import checkpoints
+from scoresteer.models import bases, pins
+from scoresteer.models.stored import Stored, Weights, read_stored
+from scoresteer.models.tasks import task_of
+from scoresteer.models.tasks.dsm import cfg_if
+from scoresteer.models.tasks.task import Base, Task
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, trained_state
 from scoresteer.records.best_cell import winner
-from scoresteer.records.ranking import on_own_data, own_results
 from scoresteer.records.result import Result
-from scoresteer.records.reward_checks import last_unhacked_step
-from scoresteer.records.run import Run, check_version
+from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Evaluation, Sampling, no_such_average
 from scoresteer.settings.model import Signature
-from scoresteer.steering.sweep import Sweep, cfg_sweep
+from scoresteer.steering.sweep import Sweep
 
-log = logging.getLogger(__name__)
-
-EXPORT_INDEX, EXPORT_WEIGHTS = "scoresteer.json", "model.safetensors"
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Opened:
-    model: Any  # a Denoiser, or what another task trains
-    config: Config | None = None  # None for a pretrained model
-    step: int = 0
-    run: Run | None = None
-    results: Sequence[Result] = ()
-    stored: Mapping[str, Any] = field(default_factory=dict, repr=False)  # its signature and its averages
+    """A model that is ready to sample, with what is known of its training."""
+
+    model: nn.Module  # a Denoiser, or a guide
+    stored: Stored | None = None  # None for a pretrained model, or one that was made in Python
+    task: Task | None = None
+    is_stack: bool = False  # of adapters that were put together by hand
+
+    @property
+    def config(self) -> Config | None:
+        return self.stored.config if self.stored else None
+
+    @property
+    def step(self) -> int:
+        return self.stored.step if self.stored else 0
+
+    @property
+    def run(self) -> Run | None:
+        return self.stored.run if self.stored else None
+
+    @property
+    def results(self) -> Sequence[Result]:
+        return self.stored.results if self.stored else ()
 
     @property
     def lengths(self) -> list[float]:
-        """Those of the weight averages that there are to choose from. A stack of adapters has none."""
-        return [] if getattr(self.model, "origin", None) else list(self.stored.get("averages", ()))
+        """The lengths of the EMAs that there are to choose from. A stack of adapters has none."""
+        return list(self.stored.emas) if self.stored and not self.is_stack else []
 
     def at(self, length: float | None) -> "Opened":
-        """The same with another of its averages, or itself for None."""
+        """Return this model with the EMA of the given length, or itself for None."""
         if length is None:
             return self
         if length not in self.lengths:
             raise no_such_average(length, self.lengths)
-        assert self.config is not None
+        assert self.stored and self.task
         device = next(self.model.parameters()).device
-        return replace(self, model=_built(self.config, self.stored, self.stored["averages"][length], device))
+        return replace(self, model=_built(self.task, self.stored.signature, self.stored.emas[length], device))
 
     def sweep(self, settings: Sampling) -> Sweep:
-        """The model's own kind of guidance."""
-        if self.config is None:
-            return replace(cfg_sweep(self.model, settings), reusable=True)
-        return task_of(self.config).sweep(self.config, self.model, settings)
+        """Return the model's own kind of guidance."""
+        if self.task is None:
+            return cfg_if(True, self.model, settings)
+        return self.task.sweep(self.model, settings)
 
     def winner(self, sweep: Sweep, fixed: Mapping[str, Any]) -> dict[str, Any]:
-        """The axes of the best evaluated cell of this kind of guidance, nearest to the `fixed` values."""
+        """Return the axes of the best evaluated cell of this kind of guidance, nearest to `fixed`."""
         evaluation = self.config.evaluation if self.config else Evaluation()
         usual = {
             "steps": evaluation.steps,
@@ -76,131 +87,78 @@ class Opened:
             self.results, sweep.method, self.step, evaluation.model_dump(), usual, self.lengths, fixed
         )
 
-
-def load(
-    name: str | Path,
-    step: int | None = None,
-    device: str | torch.device | None = None,
-    ema: float | None = None,
-) -> Any:
-    """The frozen model of a run, checkpoint file, export, diffusers folder or hub id, with averaged weights.
-
-    `step` picks a run's checkpoint, by default the newest that shows no reward hacking.
-    `device` is by default a GPU if there is one.
-    `ema` picks the length of the average, by default the config's `ema.length`.
-    """
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return open_model(name, step, device, ema).model
+    def as_base(self, name: str) -> Base:
+        model = as_denoiser(self.model, name)
+        can_guide = getattr(model, "has_null", None) is not False and self.sweep(Sampling()).only is None
+        return Base(model, can_guide)
 
 
-def open_model(name: str | Path, step: int | None, device: torch.device, ema: float | None = None) -> Opened:
-    stored, run = read_stored(name, step)
-    if stored is None:
-        from scoresteer.networks.pretrained.pipeline import load_pretrained
-
-        prepare_for_sampling(pretrained := load_pretrained(str(name)), "auto", device)
-        return Opened(pretrained).at(ema)
-    # A run's present settings count over those that a checkpoint was saved with; the model's cannot differ.
-    config = Config(**(run.describe() if run else stored)["config"])
-    model = _built(config, stored, with_average(stored, ema)["ema"], device)
-    results = on_own_data(run) if run else [Result(**result) for result in stored.get("results", [])]
-    kept = {"signature": stored["signature"], "averages": _averages(stored)}
-    return Opened(model, config, stored["step"], run, results, kept)
-
-
-def _built(
-    config: Config, stored: Mapping[str, Any], weights: dict[str, Tensor], device: torch.device
-) -> Any:
-    model = build_model(config, Signature(**stored["signature"]))
-    copy_into(trained_state(model), weights)
-    prepare_for_sampling(model, str(config.trainer.precision), device)
+def as_denoiser(model: nn.Module, name: str) -> Denoiser:
+    if not isinstance(model, Denoiser):
+        raise UserError(f"{name} is a guide, not a diffusion model. Give the model that it steers.")
     return model
 
 
-def _averages(stored: Mapping[str, Any]) -> dict[float, dict[str, Tensor]]:
-    return {stored["config"]["ema"]["length"]: stored["ema"], **stored.get("averages", {})}
+def open_model(name: str | Path, step: int | None, device: torch.device, ema: float | None = None) -> Opened:
+    """Open a run, checkpoint, export, diffusers folder or hub id on `device`, with its base if it has one."""
+    stored = read_stored(name, step)
+    if stored is None:
+        from scoresteer.networks.pretrained.pipeline import load_pretrained
+
+        pretrained = load_pretrained(str(name))
+        prepare_for_sampling(pretrained, "auto", device)
+        return Opened(pretrained).at(ema)
+    return open_stored(stored, device, ema)
 
 
-def with_average(stored: dict[str, Any], length: float | None) -> dict[str, Any]:
-    """What `read_stored` gave, with this average as its only one; or as it is for None."""
-    if length is None:
-        return stored
-    if length not in (averages := _averages(stored)):
-        raise no_such_average(length, averages)
-    config = stored["config"] | {"ema": {"length": length, "others": []}}
-    return stored | {"ema": averages[length], "averages": {}, "config": config}
+def open_stored(stored: Stored, device: torch.device, ema: float | None = None) -> Opened:
+    """Build one of our models on `device`, with the EMA of that length or else its first."""
+    weights = stored.with_ema(ema).weights
+    task = open_task(stored.config)
+    return Opened(_built(task, stored.signature, weights, device), stored, task)
 
 
-def results_of(run: Run | None, stored: Mapping[str, Any]) -> list[Result]:
-    """The run's finished grids that scored these very weights: this step, and this average."""
-    if run is None:
-        return []
-    main, length = run.describe()["config"]["ema"]["length"], stored["config"]["ema"]["length"]
-    alike = (result for result in own_results(run) if result.step == stored["step"])
-    return [result for result in alike if length in result.protocol.axes.get("ema", [main])]
-
-
-def read_stored(name: str | Path, step: int | None) -> tuple[dict[str, Any] | None, Run | None]:
-    """The `step`, `config`, `signature` and `ema` of one of our models, and its run if it has one."""
-    path, run = Path(name).expanduser(), Run(name)
-    if run.identity.exists():
-        step = _before_hacking(run) if step is None else step
-        if step is not None and step not in run.checkpoints():
-            raise UserError(
-                f"{run.path} has no checkpoint at step {step}. It has: {list(run.checkpoints())}."
-            )
-        stored = checkpoints.newest_sound(run)[1] if step is None else checkpoints.read(run.checkpoint(step))
-    elif step is not None:
-        raise UserError(f"{name} is not a run, so it has no steps to choose from.")
-    elif path.is_file():
-        stored, run = checkpoints.read(path), Run(run.path.parent.parent)
-        if run.checkpoint(stored["step"]) != path.absolute() or not run.identity.exists():
-            return stored, None
-    elif (path / EXPORT_INDEX).exists():
-        return _read_export(path), None
-    elif path.is_dir() or (re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", str(name)) and not path.parent.is_dir()):
-        return None, None
-    else:
-        raise UserError(f"{name} does not exist. Give a run, an export, a diffusers folder or a hub id.")
-    return stored, run
-
-
-def _before_hacking(run: Run) -> int | None:
-    """Return the newest checkpoint that passed the checks for reward hacking, if the last check failed."""
-    passed = last_unhacked_step(run)
-    if passed is None or not run.checkpoints():
-        return None
-    newest = max(run.checkpoints())
-    step = max((step for step in run.checkpoints() if step <= passed), default=None)
-    if step is None:
-        raise UserError(
-            f"{run.path} shows signs of reward hacking, and has no checkpoint from before them; see "
-            f"{run.report}. Train with a lower finetuning.kl_budget, or take the hacked weights by their "
-            f"step: --step {newest}."
-        )
-    log.warning("%s shows signs of reward hacking, so this is step %d, not %d.", run.path, step, newest)
-    return step
-
-
-def _read_export(folder: Path) -> dict[str, Any]:
-    try:
-        index = json.loads((folder / EXPORT_INDEX).read_bytes())
-        check_version(index["format_version"], folder)
-        places.restore(index, folder)
-        return index | {"ema": safetensors.torch.load_file(folder / EXPORT_WEIGHTS)}
-    except (json.JSONDecodeError, safetensors.SafetensorError, FileNotFoundError) as error:
-        raise UserError(
-            f"The export in {folder} is damaged or incomplete ({error}). Copy it again."
-        ) from error
-
-
-def open_on_every_rank(name: str, step: int | None, device: torch.device) -> Opened:
-    """The same checkpoint on all ranks, even if training writes a newer one meanwhile."""
+def open_on_every_rank(name: str | Path, step: int | None, device: torch.device) -> Opened:
+    """Open the same checkpoint on all ranks, even if training writes a newer one meanwhile."""
     opened: list[Opened] = []
 
     def choose() -> int | None:
         opened.append(open_model(name, step, device))
-        return opened[0].step if Run(name).identity.exists() else None
+        return opened[0].step if Run(name).exists() else None
 
     chosen = ranks.first(choose)
     return opened[0] if opened else open_model(name, chosen, device)
+
+
+def open_base(config: Config) -> Opened:
+    """Open the config's base on the CPU, and verify it against the config's pin."""
+    pins.hold_revisions(config)
+    try:
+        opened = open_model(*bases.source(config), CPU)
+    except UserError as error:
+        moved = " If it has moved, give it as MODEL with --adapter or --guide, or resume with base=PATH."
+        raise UserError(f"base: {error}{moved if config.base_digest else ''}") from error
+    bases.verify(config, opened.model, config.base)
+    return opened
+
+
+def open_task(config: Config) -> Task:
+    """Return the config's task, with its base opened if it has one."""
+    base = open_base(config).as_base(f"base={config.base}") if config.base else None
+    return task_of(config)(config, base)
+
+
+def build_model(task: Task, signature: Signature) -> nn.Module:
+    """Return the task's untrained model: the same on every rank, with torch's generator left as it was."""
+    pins.hold_revisions(task.config)
+    pins.verify_encoders(task, signature)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(task.config.seed)
+        return task.build(signature)
+
+
+def _built(task: Task, signature: Signature, weights: Weights, device: torch.device) -> nn.Module:
+    model = build_model(task, signature)
+    copy_into(trained_state(model), weights)
+    prepare_for_sampling(model, str(task.config.trainer.precision), device)
+    return model

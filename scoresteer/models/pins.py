@@ -9,6 +9,7 @@ from pathlib import Path
 
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
+from scoresteer.models.tasks.task import Task
 from scoresteer.networks import checkpoints, hub
 from scoresteer.networks.identity import short_hash
 from scoresteer.records.reward_checks import FOLDER
@@ -46,18 +47,19 @@ def reward_of(config: Config) -> str:
     return config.pins.get(PREDICTOR, str(config.reward))
 
 
-def _encoders(config: Config, signature: Signature) -> dict[str, str]:
+def _encoders(task: Task, signature: Signature) -> dict[str, str]:
     names = {
         "autoencoder": signature.autoencoder,
         "text_encoder": signature.text_encoder,
-        "image_encoder": config.ip_adapter.encoder if config.task == "ip-adapter" else None,
+        **task.encoders(),
     }
     return {role: name for role, name in names.items() if name}
 
 
-def verify_encoders(config: Config, signature: Signature) -> None:
+def verify_encoders(task: Task, signature: Signature) -> None:
     """Refuse an encoder whose files have changed. One that is not here yet comes at its pinned revision."""
-    for role, name in _encoders(config, signature).items():
+    config = task.config
+    for role, name in _encoders(task, signature).items():
         if role in config.pins and hub.files_digest(name) not in (None, config.pins[role]):
             raise UserError(
                 f"{name} is not the {role.replace('_', ' ')} that this model was trained with: its weights "
@@ -65,9 +67,10 @@ def verify_encoders(config: Config, signature: Signature) -> None:
             )
 
 
-def completed(config: Config, signature: Signature) -> Config:
+def completed(task: Task, signature: Signature) -> Config:
     """Return the config with pins for all that the job has loaded, or refuse a reward that has changed."""
-    models = _encoders(config, signature)
+    config = task.config
+    models = _encoders(task, signature)
     found = {role: hub.files_digest(name) for role, name in models.items()}
     if config.base:
         models["base"] = config.base

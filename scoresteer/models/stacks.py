@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,83 +13,81 @@ from scoresteer.adapters.adapter import require_network
 from scoresteer.datamodules.samples.images import read_image
 from scoresteer.errors import UserError
 from scoresteer.models import pins
-from scoresteer.models.bases import is_ours, open_base, verify
-from scoresteer.models.loading import Opened, open_on_every_rank, read_stored
-from scoresteer.models.tasks import adaptation
+from scoresteer.models.bases import verify
+from scoresteer.models.loading import Opened, build_model, open_base, open_on_every_rank
+from scoresteer.models.stored import Stored, is_ours, read_stored
+from scoresteer.models.tasks import TASKS, task_of
+from scoresteer.models.tasks.task import Base, Task
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, digest, trained_state
 from scoresteer.pixels import from_pixels
-from scoresteer.records.ranking import on_own_data
-from scoresteer.records.run import Run
-from scoresteer.settings.adaptation import TASKS
 from scoresteer.settings.config import Config
-from scoresteer.settings.model import Signature
 
 PICTURES = {"control": "--control", "control_map": "--control-map", "prompt_image": "--prompt-image"}
 
 
-class _Saved(NamedTuple):
-    """One of our models, not yet built."""
-
-    config: Config
-    signature: Signature
-    weights: dict[str, Tensor]
-    step: int
-    run: Run | None
+def _read(name: str, step: int | None = None) -> Stored | None:
+    """Return None for anyone else's model or LoRA."""
+    return read_stored(name, step) if is_ours(name) else None
 
 
-def _read(name: str, step: int | None = None) -> _Saved | None:
-    """None for anyone else's model or LoRA."""
-    stored, run = read_stored(name, step) if is_ours(name) else (None, None)
-    if stored is None:
-        return None
-    config = Config(**(run.describe() if run else stored)["config"])
-    return _Saved(config, Signature(**stored["signature"]), stored["ema"], stored["step"], run)
+def _task(name: str, stored: Stored, base: Base, base_name: str | None) -> Task:
+    config = stored.config
+    if not task_of(config).is_adapter:
+        choices = ", ".join(choice for choice, task in TASKS.items() if task.is_adapter)
+        raise UserError(f"--adapter {name} was trained as `{config.task}`. Give one of: {choices}.")
+    verify(config, base.model, f"For {name}, {base_name}")
+    return task_of(config)(config, base)
 
 
-def _adapter(name: str, saved: _Saved | None, base: Any, base_name: str | None) -> Adapter:
-    if saved is None:
-        return read_lora(base, name)
-    if (task := saved.config.task) not in TASKS:
-        raise UserError(f"--adapter {name} was trained as `{task}`. Give one of: {', '.join(TASKS)}.")
-    verify(saved.config, base, f"For {name}, {base_name}")
-    model = adaptation.build(saved.config, saved.signature, base)
-    copy_into(trained_state(model), saved.weights)
+def _adapter(task: Task, stored: Stored) -> Adapter:
+    model = cast(Adapted, build_model(task, stored.signature))
+    copy_into(trained_state(model), stored.weights)
     return model.stack[0]
 
 
 def open_stack(
     name: str, step: int | None, device: torch.device, adapters: Sequence[tuple[str, float]] = ()
 ) -> Opened:
-    """The model with these (name, strength) adapters on it too. Every rank must call it.
+    """Open a model with these (name, strength) adapters on it too. Every rank must call it.
 
-    It may be a base or an adapter. The settings, data and run are those of the first adapter, if it is ours.
+    The model may be a base or an adapter. The settings, data and run are those of the first adapter, if it
+    is ours, and otherwise the base's.
     """
     if not adapters:
         return open_on_every_rank(name, step, device)
-    own, *saved = ranks.first(lambda: [_read(name, step), *(_read(other) for other, _ in adapters)])
-    if own and own.config.task in TASKS:
-        saved, adapters, config = [own, *saved], [(name, 1.0), *adapters], own.config
+    own, *stored = ranks.first(lambda: [_read(name, step), *(_read(other) for other, _ in adapters)])
+    if own and task_of(own.config).is_adapter:
+        stored = [own, *stored]
+        adapters = [(name, 1.0), *adapters]
+        config = own.config
     else:  # a base that has trained on is opened where the adapter left it
-        pinned = saved[0].config.base_step if saved[0] and step is None else None
+        pinned = stored[0].config.base_step if stored[0] and step is None else None
         config = Config(base=name, base_step=pinned or (own.step if own else None))
-    if saved[0]:
-        pins.hold_revisions(saved[0].config)
-    opened = ranks.leading(lambda: open_base(config)[0])
-    base, stack, origin = require_network(opened.model), [], []
-    for (other, strength), stored in zip(adapters, saved, strict=True):
-        stack.append(adapter := _adapter(other, stored, base, config.base))
+    first = stored[0]
+    if first:
+        pins.hold_revisions(first.config)
+    opened = ranks.leading(lambda: open_base(config))
+    network = require_network(opened.model)
+    base = opened.as_base(str(config.base))
+
+    stack: list[Adapter] = []
+    for (other, strength), saved in zip(adapters, stored, strict=True):
+        task = _task(other, saved, base, config.base) if saved else None
+        adapter = _adapter(task, saved) if task and saved else read_lora(network, other)
         adapter.strength = strength
-        origin.append(f"{digest({str(k): w for k, w in enumerate(adapter.weights())})}:{strength:g}")
-    model = Adapted(base, *stack, classes=saved[0].signature.labels if saved[0] else ())
-    model.origin = origin
-    opened = replace(opened, model=model)
-    if first := saved[0]:
-        opened = Opened(
-            model, first.config, first.step, first.run, on_own_data(first.run) if first.run else ()
-        )
+        if task and not stack:
+            opened = replace(opened, stored=saved, task=task)
+        stack.append(adapter)
+    model = Adapted(network, *stack, classes=first.signature.labels if first else ())
+    model.origin = [_identity(adapter) for adapter in stack]
     prepare_for_sampling(model, str(opened.config.trainer.precision) if opened.config else "auto", device)
-    return opened
+    return replace(opened, model=model, is_stack=True)
+
+
+def _identity(adapter: Adapter) -> str:
+    weights = {str(k): weight for k, weight in enumerate(adapter.weights())}
+    return f"{digest(weights)}:{adapter.strength:g}"
 
 
 def read_pictures(model: Adapted | None, asked: dict[str, list[str]]) -> dict[str, Tensor]:

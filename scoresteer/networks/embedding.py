@@ -30,6 +30,7 @@ class Embedding(nn.Module):
 
     def __init__(self, width: int, label: int = 0, vector: int = 0, text: int = 0) -> None:
         super().__init__()
+        self.sizes = {"label": label, "vector": vector, "text": text}
         self.time = TimeEmbedding(width)
         self.label = nn.Embedding(label + 1, width) if label else None  # row 0 is the null label
         self.vector = _Continuous(vector, width) if vector else None

@@ -30,6 +30,17 @@ def fast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if has_bfloat16(device) else None
 
 
+def default_device(device: str | torch.device | None = None) -> torch.device:
+    """Return the given device, or else this process's GPU if there is one."""
+    if device is not None:
+        return torch.device(device)
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse freed activations. It would hand them back, and fault each page in at the next step.
 

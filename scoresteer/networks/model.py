@@ -37,7 +37,14 @@ class Model(NetworkDenoiser):
         super().__init__(
             network, shape, SCHEDULES[architecture.schedule], architecture.prediction, signature.classes
         )
+        self.architecture = architecture
         self.signature, self.conditions = signature, signature.conditions
+
+    def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        given = fields(condition)
+        if self.architecture.bare_condition:
+            return super().output(x, t, next(iter(given.values()), None))
+        return super().output(x, t, given or None)
 
     # As cached properties, these two stay out of the state dict.
     @cached_property

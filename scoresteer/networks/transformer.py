@@ -64,7 +64,7 @@ class Transformer(nn.Module):
         self, shape: tuple[int, ...], size: settings.Transformer | None = None, **conditions: int
     ) -> None:
         super().__init__()
-        size = size or settings.Transformer()
+        self.size = size = size or settings.Transformer()
         channels, self.patch, self.skip = shape[0], size.patch, size.skip
         self.grid = rows, columns = math.ceil(shape[1] / size.patch), math.ceil(shape[2] / size.patch)
         self.embedding = Embedding(size.width, **conditions)

@@ -59,7 +59,7 @@ class UNet(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], size: settings.UNet | None = None, **conditions: int) -> None:
         super().__init__()
-        size = size or settings.UNet()
+        self.size = size = size or settings.UNet()
         channels, embedding, text = size.widths[0], 4 * size.widths[0], bool(conditions.get("text"))
         self.embedding = Embedding(embedding, **conditions)
         self.stem = nn.Conv2d(shape[0], channels, 3, padding=1)

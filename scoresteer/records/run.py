@@ -249,7 +249,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
     runs = []
     for path in paths:
         candidates = [Run(folder) for folder in (path, *sorted(path.glob("*/")))]
-        found = [run for run in candidates if run.exists() or run.frozen.exists()]
+        found = [run for run in candidates if run.identity.exists() or run.frozen.exists()]
         if not found:
             Run(path).describe()  # raises, with the reason
         runs += found

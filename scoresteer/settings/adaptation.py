@@ -7,8 +7,6 @@ from pydantic import BeforeValidator, Field
 from scoresteer.errors import UserError
 from scoresteer.settings.section import Name, Positive, Section
 
-TASKS = ("lora", "adapter", "controlnet", "ip-adapter", "ddpo", "draft", "adjoint")
-
 Targets = Annotated[
     tuple[Name, ...],
     BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),

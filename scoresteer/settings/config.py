@@ -1,41 +1,33 @@
 """The whole config of a training job."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from scoresteer.settings import adaptation, job, steering, training
 from scoresteer.settings import finetuning as tuning
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation, Seed
 from scoresteer.settings.model import Architecture
-from scoresteer.settings.section import SECRET, PeriodOrOff, Section
+from scoresteer.settings.section import SECRET, Digest, PeriodOrOff, S, Section
 from scoresteer.settings.writing import as_yaml
 
 
 class Config(Section):
-    task: Literal[
-        "dsm",
-        "classifier",
-        "predictor",
-        "learned-h",
-        "lora",
-        "adapter",
-        "controlnet",
-        "ip-adapter",
-        "ddpo",
-        "draft",
-        "adjoint",
-    ] = "dsm"
-    """What to train: a denoiser by denoising score matching, or a network that guides, adapts or
-    fine-tunes `base`."""
+    task: str = "dsm"
+    """What to train: a task of the table above, or file.py:Class for an objective of your own."""
+    task_digest: Digest | None = None
+    """The hash of that class's file. Training fills it in."""
+    objective: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments of that class, such as objective.weight=0.5."""
     base: str | None = None
     """The model to steer: a run, checkpoint, export, diffusers folder or hub id. A run lends its data."""
     base_step: PeriodOrOff | None = None
     """The checkpoint of the run `base` to use. By default its newest when training starts."""
     base_digest: str | None = None
-    """The hash that the base's weights must have. Training fills it in."""
+    """The hash that the base must have. Training fills it in."""
     reward: str | None = None
     """file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or inpaint:IMAGE,MASK."""
     pins: dict[str, str] = Field(default_factory=dict)
@@ -69,6 +61,14 @@ class Config(Section):
         """Return whether the user wrote the value of this one of JOB_LINES."""
         return key in self._own_lines
 
+    def value_of(self, key: str) -> Any:
+        """Return the value of a dotted key."""
+        return attrgetter(key)(self)
+
+    def with_value(self, key: str, value: object) -> Self:
+        """Return this config with another value for a dotted key, which is not checked."""
+        return _with_value(self, key, value)
+
     def check_batch(self, ranks: int) -> None:
         if self.data:
             self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
@@ -79,6 +79,13 @@ class Config(Section):
 
     def yaml(self) -> str:
         return as_yaml(self.plain())
+
+
+def _with_value(section: S, key: str, value: object) -> S:
+    name, _, rest = key.partition(".")
+    return section.model_copy(
+        update={name: _with_value(getattr(section, name), rest, value) if rest else value}
+    )
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,7 +6,6 @@ from pydantic import Field
 
 from scoresteer.settings.section import Name, NonNegative, PeriodOrOff, Positive, Section
 
-TASKS = ("ddpo", "draft", "adjoint")
 NO_DATA = "none"  # as data.path: the base's classes in turn, or no condition
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from scoresteer.settings.section import Section
+from scoresteer.settings.section import Digest, Section
 from scoresteer.terminal import printable
 
 MOST_WEIGHTS = 30 * 10**9  # each rank holds one whole copy
@@ -98,8 +98,10 @@ class Architecture(Section):
     """file.py:Class, a network of your own in place of the backbone. Training runs the file."""
     arguments: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments of that class, such as model.arguments.width=256."""
-    digest: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    digest: Digest | None = None
     """The hash of that class's file. Training fills it in."""
+    bare_condition: bool = False
+    """That class takes its one condition as a tensor, and not in a dict. `ss.save` sets this."""
     schedule: Literal["flow", "vp", "edm"] = "flow"
     """The forward process."""
     prediction: Literal["velocity", "noise", "clean"] = "velocity"

@@ -17,6 +17,7 @@ Period = Annotated[int, Field(ge=1, le=MOST_STEPS)]
 PeriodOrOff = Annotated[int, Field(ge=0, le=MOST_STEPS)]
 Positive = Annotated[float, Field(gt=0, le=LARGEST)]
 NonNegative = Annotated[float, Field(ge=0, le=LARGEST)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # of a file of the user's own code
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # YAML reads `2024` as a number
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
-from scoresteer.diffusion.denoiser import Denoiser
+from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.diffusion.sampling import sample
-from scoresteer.networks.pretrained.latent import Latent
 from scoresteer.records.result import CFG_CONVENTION
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.cfg import CFG
@@ -52,5 +51,5 @@ def cfg_sweep(model: Denoiser, settings: Sampling) -> Sweep:
     generate = guided_by(lambda scale: CFG(model, scale, settings.interval), settings)
     method = {"name": "cfg", "interval": settings.interval}
     only = None if model.conditions else 1.0
-    usual = next((part.usual_scale for part in model.modules() if isinstance(part, Latent)), 1.0)
+    usual = next((part.usual_scale for part in model.modules() if isinstance(part, NetworkDenoiser)), 1.0)
     return Sweep(model, generate, model.conditions, model.classes, method, CFG_CONVENTION, only, usual)

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
-from scoresteer.jobs.export import write_export
 from scoresteer.networks import checkpoints
 from scoresteer.networks.identity import base_digest
 from scoresteer.networks.weights import digest, trained_state
@@ -164,7 +163,7 @@ def test_a_failed_export_can_be_tried_again(runs, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr("scoresteer.jobs.export.write_stock", full_disk)
-        write_export(runs["lora"].path, None, tmp_path)
+        ss.export(runs["lora"].path, tmp_path)
     assert "Exported" in cli("export", runs["lora"].path, "--out", tmp_path)
 
 

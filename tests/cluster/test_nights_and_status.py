@@ -105,6 +105,7 @@ def test_status_shows_reward_hacking(run_copy):
     [
         ("run.json", ""),
         ("run.json", "{}"),
+        ("run.json", '{"format_version": 99, "id": "a"}'),
         ("status.json", ""),
         ("status.json", '{"step": "x"}'),
         ("rewards/step-00000000.json", "{"),

@@ -97,7 +97,7 @@ def test_a_later_grid_moves_sample_only_by_beating_what_it_used(tiny_run):
                 "updated": first.updated + 1,
             }
         )
-        return replace(opened, results=[first, later]).winner(sweep, fixed)
+        return replace(opened, stored=replace(opened.stored, results=[first, later])).winner(sweep, fixed)
 
     assert choice(1) == choice(-1, n=500) == {"scale": first.best.scale, "strength": 1}
     assert choice(-1) == choice(1, ema=0.15) == {"scale": 7, "strength": 1, "steps": 9, "ema": 0.15}

@@ -53,8 +53,8 @@ with processes.joined(Trainer(devices=2, accelerator="cpu")) as layout:
 def cheaply(monkeypatch):
     """A report's plots, and measuring the spread of a reward, would take longer than these jobs."""
     monkeypatch.setattr("scoresteer.lightning_modules.finetuning.CALIBRATION", 8)
-    for command in ("training", "evaluating"):
-        monkeypatch.setattr(f"scoresteer.launch.{command}.write_report", lambda run: None)
+    for command in ("training", "evaluation"):
+        monkeypatch.setattr(f"scoresteer.jobs.{command}.write_report", lambda run: None)
 
 
 @pytest.fixture(scope="module")

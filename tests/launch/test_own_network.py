@@ -111,7 +111,7 @@ def test_someone_elses_model_runs_no_code_until_it_is_trusted(tmp_path, monkeypa
     assert str(tmp_path) not in index.read_text()
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "theirs"))
-    monkeypatch.delitem(sys.modules, f"scoresteer_network_{run.describe()['config']['model']['digest']}")
+    monkeypatch.delitem(sys.modules, f"scoresteer_trusted_{run.describe()['config']['model']['digest']}")
     Path("ran").unlink()
     for model in ("run", "export", run.checkpoint(4)):
         with pytest.raises(ss.UserError, match=r"scoresteer trust FOLDER/network\.py:Net"):

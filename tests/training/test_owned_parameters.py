@@ -12,13 +12,18 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer import ranks
-from scoresteer.models.tasks import dsm
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from tests.support import assert_identical, cli, curve, spawn, train, train_arguments
 from tests.training.test_objective import MLP, batches, own_trainer
 
-JOB = ["evaluation.every=0", "trainer.max_steps=6", "checkpoint.every=3", "optimizer.clip=0.1"]
+JOB = [
+    f"task={__file__}:Weighted",
+    "evaluation.every=0",
+    "trainer.max_steps=6",
+    "checkpoint.every=3",
+    "optimizer.clip=0.1",
+]
 
 
 class Weighted(ss.ConditionalDSM):
@@ -37,10 +42,6 @@ class Weighted(ss.ConditionalDSM):
         return {"loss": values["loss"] / log_variance.exp() + log_variance}, fraction
 
 
-def objective(config, model, **options):
-    return Weighted(model, config.loss, **options)
-
-
 def saved(run):
     checkpoint = checkpoints.newest_sound(run)[1]
     return {part: checkpoint[part] for part in ("weights", "objective", "optimizer")}
@@ -48,9 +49,7 @@ def saved(run):
 
 @pytest.fixture(scope="module")
 def weighted(tiny_shards, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dsm, "objective", objective)
-        yield train(tiny_shards, tmp_path_factory.mktemp("weighted") / "run", *JOB)
+    return train(tiny_shards, tmp_path_factory.mktemp("weighted") / "run", *JOB)
 
 
 def test_they_are_trained_and_clipped_under_a_trainer_of_ones_own(mixture):
@@ -77,15 +76,8 @@ def test_they_resume_exactly_and_stay_out_of_the_model(weighted, tiny_shards, ti
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_train_them_as_one_does(weighted, tiny_shards, tmp_path, strategy):
-    (tmp_path / "job.py").write_text(
-        "from scoresteer.launch import cli\n"
-        "from scoresteer.models.tasks import dsm\n"
-        "from tests.training.test_owned_parameters import objective\n"
-        "dsm.objective = objective\n"
-        "cli.main()\n"
-    )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "job.py"]
+    launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "scoresteer"]
     two = Run(tmp_path / "two")
     arguments = train_arguments(tiny_shards, two.path, *JOB, f"trainer.strategy={strategy}")
     spawn(*arguments, launcher=launcher, env=importing_the_tests())

@@ -101,13 +101,13 @@ def test_a_renaming_in_the_middle_of_any_write_loses_nothing(tiny_shards, tiny_r
 
 
 def test_a_run_renamed_while_its_job_starts_is_resumed(tiny_shards, run_copy, tmp_path, monkeypatch):
-    data_of = training.data_of
+    assemble = training.assemble
 
-    def rename_and_open(config):
+    def rename_and_open(config, run):
         run_copy.path.rename(tmp_path / "new")
-        return data_of(config)
+        return assemble(config, run)
 
-    monkeypatch.setattr(training, "data_of", rename_and_open)
+    monkeypatch.setattr(training, "assemble", rename_and_open)
     train(tiny_shards, run_copy.path, "trainer.max_steps=13", "evaluation.every=0")
     assert not run_copy.path.exists() and max(Run(tmp_path / "new").checkpoints()) == 13
 

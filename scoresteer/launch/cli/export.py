@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from scoresteer.errors import UserError
 from scoresteer.launch.cli.options import Ema, Step
+from scoresteer.launch.startup import heavy_imports
 
 
 def export(
@@ -20,8 +20,8 @@ def export(
     ] = False,
 ) -> None:
     """Write a run's averaged weights as safetensors, with a model card."""
-    if out.is_file() or any(out.glob("*")):
-        raise UserError(f"{out} already holds files. Choose a new or empty --out.")
-    from scoresteer.jobs.export import write_export
+    with heavy_imports():
+        from scoresteer.jobs import export as job
 
-    print(f"Exported step {write_export(run, step, out, merge, ema, with_base):,} to {out}.")
+    exported = job.export(run, out, step=step, ema=ema, merge=merge, with_base=with_base)
+    print(f"Exported step {exported.step:,} to {out}.")

@@ -12,13 +12,13 @@ from scoresteer.records.run import find_runs
 
 def trust(
     what: Annotated[
-        str, typer.Argument(metavar="FILE.py:CLASS|RUN", help="A network, or a run or sweep. Read it first.")
+        str, typer.Argument(metavar="FILE.py:CLASS|RUN", help="A class, or a run or sweep. Read it first.")
     ],
 ) -> None:
-    """Let someone else's network run its code, or let your jobs run the SLURM lines of someone else's run."""
+    """Let someone else's network or objective run, or let your jobs use their run's SLURM lines."""
     folder = Path(what).expanduser()
     if not folder.is_dir():
-        print(f"Models with model.digest={trusted.trust(what)} may now run {what}.")
+        print(f"Models and runs with the digest {trusted.trust(what)} may now run {what}.")
         return
     files = [path for run in find_runs([folder]) for path in setup_lines.trust(run)]
     for path in files:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
@@ -13,6 +14,9 @@ from scoresteer.launch.slurm import commands as slurm
 from scoresteer.launch.slurm import setup_lines
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
+
+if TYPE_CHECKING:
+    from scoresteer.models.assembly import Assembly
 
 SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
 
@@ -88,9 +92,9 @@ def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
     for path, config in runs.items():
         check_unchanged(Run(path), config)
     for path, config in runs.items():
-        check_unchanged(Run(path), config, fetch(config, Run(path)))
-        if config.reward:
-            _fetch_reward(config.reward)
+        assembly = fetch(config, Run(path))
+        check_unchanged(Run(path), config, assembly.data.info.fingerprint)
+        assembly.task.objective(assembly.model, assembly.open_reward())  # its mistakes show before it queues
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
         setup_lines.keep_setup(Run(path), config.slurm.setup)
@@ -119,34 +123,26 @@ def _check_idle(runs: list[Run]) -> None:
             raise UserError(f"{run.path} is being trained right now. Stop that job, or wait for it to end.")
 
 
-def _fetch_reward(name: str) -> None:
-    """Apart from `fetch`, which also serves runs whose config the user did not write."""
-    import torch
+def fetch(config: Config, run: Run) -> "Assembly":
+    """Download every weight but the reward's, as compute nodes are often offline.
 
-    from scoresteer.models.steering import open_reward
-
-    open_reward(name, torch.device("cpu"))
-
-
-def fetch(config: Config, run: Run) -> str:
-    """Download every weight, as compute nodes are often offline. Returns the data's fingerprint."""
-    import torch
-
+    It runs no reward and no objective, since it also serves runs whose config the user did not write.
+    """
     from scoresteer.evaluation.features import load_features
     from scoresteer.jobs.trainer import check_keys
-    from scoresteer.models.tasks import build_model, data_of, prepared, task_of
+    from scoresteer.models.assembly import assemble
+    from scoresteer.models.loading import CPU
     from scoresteer.networks.autoencoder import Autoencoder
     from scoresteer.networks.text import TextEncoder
-    from scoresteer.settings.model import Signature
 
     check_keys(config.trainer)
-    config = prepared(config, run)
-    data = data_of(config)
-    signature = Signature.of(data.info)
-    task_of(config).sweep(config, build_model(config, signature), config.evaluation)
-    for kind, name in [(Autoencoder, signature.autoencoder), (TextEncoder, signature.text_encoder)]:
-        if name:
-            kind(name)
-    if config.evaluation.every and config.evaluation.features != "classifier":
-        load_features(config.evaluation.features, config.evaluation.weights, data, torch.device("cpu"))
-    return data.info.fingerprint
+    assembly = assemble(config, run)
+    evaluation = assembly.task.config.evaluation
+    assembly.task.sweep(assembly.model, evaluation)
+    if assembly.signature.autoencoder:
+        Autoencoder(assembly.signature.autoencoder)
+    if assembly.signature.text_encoder:
+        TextEncoder(assembly.signature.text_encoder)
+    if evaluation.every and evaluation.features != "classifier":
+        load_features(evaluation.features, evaluation.weights, None, CPU)
+    return assembly

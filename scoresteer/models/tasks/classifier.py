@@ -1,30 +1,38 @@
 """Train a noisy classifier on the base's schedule, and guide the base with it."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
 
 from scoresteer.errors import UserError
-from scoresteer.models.tasks import guides
-from scoresteer.models.tasks.guides import base_of, check_data, encoder
-from scoresteer.networks.predictor import Predictor
-from scoresteer.settings.config import Config
+from scoresteer.models.tasks.guiding import GuideTask
 from scoresteer.settings.model import Signature
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from scoresteer.lightning_modules.objective import Objective
-
-prepare, sweep = guides.prepare, partial(guides.guiding, "classifier")
-
-
-def build(config: Config, signature: Signature) -> Predictor:
-    base, count = base_of(config), len(signature.classes)
-    check_data(base, signature)
-    if "label" not in signature.conditions or count < 2:
-        raise UserError("A classifier needs labels of two or more classes. Set data.path to labelled shards.")
-    return Predictor(base.shape, count, base.schedule, signature.classes, encoder(config, base.shape, count))
+    from scoresteer.networks.predictor import Predictor
+    from scoresteer.steering.reward import Reward
 
 
-def objective(config: Config, model: Predictor, **options: Any) -> "Objective":
-    from scoresteer.lightning_modules.predictors import NoisyClassifier
+class ClassifierTask(GuideTask):
+    reads = ("predictor", "loss.times")
+    method = "classifier"
 
-    return NoisyClassifier(model, config.loss.times, **options)
+    def build(self, signature: Signature) -> Predictor:
+        from scoresteer.networks.predictor import Predictor
+
+        self.check_data(signature)
+        count = len(signature.labels)
+        if count < 2:
+            raise UserError(
+                "A classifier needs labels of two or more classes. Set data.path to labelled shards."
+            )
+        base = self.base.model
+        return Predictor(base.shape, count, base.schedule, signature.classes, self.encoder(base.shape, count))
+
+    def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
+        from scoresteer.lightning_modules.predictors import NoisyClassifier
+
+        return NoisyClassifier(cast("Predictor", model), self.config.loss.times, **self.objective_options)

@@ -1,32 +1,61 @@
 """Train a denoiser from scratch, and guide it with CFG."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-from scoresteer.networks.model import Model
-from scoresteer.networks.pretrained.latent import Latent
-from scoresteer.settings.config import Config
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar, cast
+
+from scoresteer.models.tasks.task import Task, Unread
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.model import Signature
-from scoresteer.steering.sweep import Sweep, cfg_sweep
 
 if TYPE_CHECKING:
+    from torch import nn
+
+    from scoresteer.diffusion.denoiser import Denoiser
     from scoresteer.lightning_modules.objective import Objective
+    from scoresteer.networks.model import Model
+    from scoresteer.steering.reward import Reward
+    from scoresteer.steering.sweep import Sweep
 
 
-def build(config: Config, signature: Signature) -> Model:
-    return Model(config.model, signature)
+class DSM(Task):
+    reads: ClassVar[tuple[str, ...]] = ("model", "loss")
+    takes_arrays = True
+
+    def unread_by_choice(self) -> Iterator[Unread]:
+        model = self.config.model
+        if model.network:
+            parts = ("model.backbone", "model.transformer", "model.unet")
+            yield Unread(parts, "model.network", "model.network takes the backbone's place")
+            return
+        other = "unet" if model.backbone == "transformer" else "transformer"
+        yield Unread((f"model.{other}",), "model.backbone", f"model.backbone is {model.backbone}")
+        reason = "it is for a network of your own, and model.network is not set"
+        yield Unread(("model.arguments", "model.digest", "model.bare_condition"), "model.network", reason)
+
+    def unread_by_circumstance(self) -> Iterator[Unread]:
+        if self.data_settings.conditions == [] and self.config.loss.condition_dropout:
+            yield Unread(("loss.condition_dropout",), "data.conditions", "data.conditions is empty")
+
+    def build(self, signature: Signature) -> Model:
+        from scoresteer.networks.model import Model
+
+        return Model(self.config.model, signature)
+
+    def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
+        from scoresteer.lightning_modules.dsm import ConditionalDSM
+
+        return ConditionalDSM(cast("Denoiser", model), self.config.loss, **self.objective_options)
+
+    def sweep(self, model: nn.Module, settings: Sampling) -> Sweep:
+        return cfg_if(self.config.loss.condition_dropout > 0, model, settings)
 
 
-def objective(config: Config, model: Model, **options: Any) -> "Objective":
-    from scoresteer.lightning_modules.dsm import ConditionalDSM
+def cfg_if(has_null: bool, model: nn.Module, settings: Sampling) -> Sweep:
+    """Return CFG over its scale, or at scale 1 alone for a model that never learned the null condition."""
+    from scoresteer.steering.sweep import cfg_sweep
 
-    return ConditionalDSM(model, config.loss, **options)
-
-
-def sweep(config: Config, model: Model, settings: Sampling) -> Sweep:
-    guided = replace(cfg_sweep(model, settings), reusable=True)
-    pretrained_null = any(isinstance(part, Latent) for part in model.modules())
-    if config.loss.condition_dropout or pretrained_null:
-        return guided
-    return replace(guided, only=1.0)  # no null branch was trained
+    sweep = replace(cfg_sweep(cast("Denoiser", model), settings), reusable=True)
+    return sweep if has_null else replace(sweep, only=1.0, usual=1.0)

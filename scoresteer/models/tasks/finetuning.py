@@ -1,114 +1,147 @@
-"""Fine-tune an adapter of a frozen base toward a reward. Loading the result never loads the reward."""
+"""What the tasks that fine-tune a frozen base toward a reward share. Loading never loads the reward."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, ClassVar
 
-import torch
-
-from scoresteer import ranks
-from scoresteer.adapters import Adapted
 from scoresteer.errors import UserError
-from scoresteer.models import pins
-from scoresteer.models.bases import open_base, pin
-from scoresteer.models.steering import open_reward
-from scoresteer.models.tasks import adaptation
-from scoresteer.networks.own import makes_arrays
-from scoresteer.networks.pretrained.latent import StableDiffusion
-from scoresteer.networks.pretrained.pipeline import UNetDenoiser
+from scoresteer.models.tasks.adapting import UNLABELLED_FEATURES
+from scoresteer.models.tasks.dsm import cfg_if
+from scoresteer.models.tasks.lora import LoRATask
+from scoresteer.models.tasks.task import TrainingJob, Unread
 from scoresteer.records.reward_checks import FOLDER
-from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.finetuning import NO_DATA, without_images
 from scoresteer.settings.model import Signature
-from scoresteer.steering.sweep import Sweep, cfg_sweep
 
 if TYPE_CHECKING:
-    from scoresteer.callbacks.reward_watch import RewardWatch
-    from scoresteer.lightning_modules.objective import Objective
+    from pytorch_lightning import Callback
+    from torch import nn
 
-build = adaptation.build
+    from scoresteer.adapters import Adapter
+    from scoresteer.datamodules.prompts import Prompts
+    from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+    from scoresteer.steering.sweep import Sweep
 
 
-class _Described(Signature):
+class _PromptsInfo(Signature):
     fingerprint: str
 
 
-def prepare(config: Config, run: Run) -> Config:
-    """The config with its base pinned, and with the scale at which that base is trained and evaluated."""
-    assert config.data is not None
-    changes: dict[str, Any] = {}
-    if without_images(config.data.path):
-        config = ranks.first(lambda: pin(config, run)[0])
-        if config.evaluation.features == "classifier":  # it would have no images to learn from
-            changes = {"features": "dinov2", "weights": "facebook/dinov2-small"}
-    else:
-        config = adaptation.prepare(config, run)
-    return ranks.first(lambda: _suited_to_base(config, changes))
+class FinetuningTask(LoRATask):
+    """A LoRA, or every weight, trained on the model's own samples and watched for reward hacking."""
 
+    needs = ("base", "reward")
+    # It drops no condition, and `loss.condition_dropout=0` says so.
+    reads: ClassVar[tuple[str, ...]] = ("finetuning", "lora", "loss.condition_dropout")
+    learns_conditions = False
+    needs_samples = False
+    can_shard = False
+    is_ranked = False  # the run nearest to the data is the one that moved least toward its reward
 
-def _suited_to_base(config: Config, changes: dict[str, Any]) -> Config:
-    """`changes` are to the evaluation. The scale stays None where there is nothing to guide by."""
-    assert config.data is not None
-    scale, opened = config.finetuning.scale, open_base(config)[0]
-    has_null = not isinstance(opened.model, UNetDenoiser) and opened.sweep(config.evaluation).only is None
-    if has_null and config.data.conditions != []:
-        scale = scale or (5.0 if isinstance(opened.model, StableDiffusion) else 2.0)
-        changes = changes | ({"scales": (scale,)} if config.evaluation.scales == (1.0,) else {})
-    elif scale in (None, 1):
-        scale = None
-    else:
-        raise UserError(f"finetuning.scale={scale:g} needs a condition, and a base that takes a null one.")
-    if makes_arrays(opened.model):  # the checks are of images
-        changes = changes | {"every": 0}
-    finetuning = config.finetuning.model_copy(update={"scale": scale})
-    evaluation = config.evaluation.model_copy(update=changes)
-    return config.model_copy(update={"finetuning": finetuning, "evaluation": evaluation})
+    def unread_by_choice(self) -> Iterator[Unread]:
+        finetuning = self.config.finetuning
+        if finetuning.full:
+            yield Unread(("lora",), "finetuning.full", "finetuning.full=true trains no LoRA")
+        yield Unread(("lora.condition_rate",), "task", "fine-tuning learns no new conditions")
+        if self.config.loss.condition_dropout:
+            yield Unread(("loss.condition_dropout",), "task", "fine-tuning drops no conditions")
+        if finetuning.temperature is not None:
+            parts = ("finetuning.relative", "finetuning.kl_budget")
+            yield Unread(parts, "finetuning.temperature", "finetuning.temperature takes its place")
 
+    def unread_by_circumstance(self) -> Iterator[Unread]:
+        parts = ("data.validation", "trainer.val_check_interval", "trainer.limit_val_batches")
+        yield Unread(parts, "task", "fine-tuning does not validate")
+        yield Unread(("data.flip",), "task", "fine-tuning trains on its own samples")
 
-def prompts(config: Config) -> Any:
-    """The data module of a config that names no images."""
-    from scoresteer.datamodules.prompts import Prompts, read_prompts
-    from scoresteer.datamodules.shards.manifest import key_of
+    def prepared(self) -> Config:
+        """Return the config with the scale at which the base is trained and evaluated."""
+        from scoresteer.networks.own import makes_arrays
 
-    assert config.data is not None
-    base, path = open_base(config)[0].model, config.data.path
-    signature = adaptation.signature_of(base)
-    words = list(signature.labels) if path == NO_DATA else read_prompts(Path(path))
-    if path == NO_DATA and (others := set(base.conditions) - {"label"}):
-        remedy = "a .txt file of prompts, or to shards" if "text" in others else "shards"
-        raise UserError(f"The base is conditioned on {min(others)}. Set data.path to {remedy} that hold it.")
-    if words and "text" not in base.conditions:
-        try:
-            base.check(base.read(words))
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
-    data = Prompts(words, config.data.batch_size, config.seed)
-    data.info = _Described(**signature.model_dump(), fingerprint=key_of(*words))
-    return data
+        changes: dict[str, object] = {}
+        if without_images(self.data_settings.path):
+            config = self.config
+            if config.evaluation.features == "classifier":
+                changes |= UNLABELLED_FEATURES
+        else:
+            config = super().prepared()
+        scale = self._scale(config)
+        if scale and config.evaluation.scales == (1.0,):
+            changes["scales"] = (scale,)
+        if makes_arrays(self.network_base):  # the checks for reward hacking are of images
+            changes["every"] = 0
+        finetuning = config.finetuning.model_copy(update={"scale": scale})
+        evaluation = config.evaluation.model_copy(update=changes)
+        return config.model_copy(update={"finetuning": finetuning, "evaluation": evaluation})
 
+    def _scale(self, config: Config) -> float | None:
+        """Return the CFG scale to train under, or None where there is nothing to guide by."""
+        scale = config.finetuning.scale
+        if self.base.takes_cfg and config.data and config.data.conditions != []:
+            return scale or self.network_base.finetuning_scale
+        if scale not in (None, 1):
+            raise UserError(
+                f"finetuning.scale={scale:g} needs a condition, and a base that takes a null one."
+            )
+        return None
 
-def objective(config: Config, model: Adapted, **options: Any) -> "Objective":
-    from scoresteer.lightning_modules import adjoint, ddpo, draft
+    def open_data(self) -> StreamingDataModule | Prompts:
+        from scoresteer import ranks
 
-    reward = ranks.leading(lambda: open_reward(pins.reward_of(config), torch.device("cpu")))
-    options |= {"finetuning": config.finetuning}
-    if config.task == "ddpo":
-        return ddpo.DDPO(model, reward, config.ddpo, **options)
-    if config.task == "draft":
-        return draft.DRaFT(model, reward, config.draft, **options)
-    return adjoint.AdjointMatching(model, reward, **options)
+        if without_images(self.data_settings.path):
+            return ranks.leading(self._prompts)
+        return super().open_data()
 
+    def _prompts(self) -> Prompts:
+        """Return the DataModule of a config that names a file of prompts, or no data at all."""
+        from scoresteer.datamodules.prompts import Prompts, read_prompts
+        from scoresteer.datamodules.shards.manifest import key_of
 
-def watch(config: Config, run: Run, on_check: Callable[[], None]) -> "RewardWatch":
-    from scoresteer.callbacks.reward_watch import RewardWatch
+        base = self.network_base
+        path = self.data_settings.path
+        words = list(self.base_signature.labels) if path == NO_DATA else read_prompts(Path(path))
+        others = set(base.conditions) - {"label"}
+        if path == NO_DATA and others:
+            remedy = "a .txt file of prompts, or to shards" if "text" in others else "shards"
+            raise UserError(
+                f"The base is conditioned on {min(others)}. Set data.path to {remedy} that hold it."
+            )
+        if words and "text" not in base.conditions:
+            try:
+                base.check(base.read(words))
+            except UserError as error:
+                raise UserError(f"{path}: {error}") from None
+        data = Prompts(words, self.data_settings.batch_size, self.config.seed)
+        data.info = _PromptsInfo(**self.base_signature.model_dump(), fingerprint=key_of(*words))
+        return data
 
-    return RewardWatch(run.path / FOLDER, on_check, **config.evaluation.model_dump())
+    def adapter(self, data: Signature) -> Adapter:
+        from scoresteer.adapters import Full, LoRA
 
+        if self.config.finetuning.full:
+            return Full(self.network_base)
+        return LoRA(self.network_base, **self.config.lora.model_dump())
 
-def sweep(config: Config, model: Adapted, settings: Sampling) -> Sweep:
-    guided = replace(cfg_sweep(model, settings), reusable=True)
-    scale = config.finetuning.scale
-    return replace(guided, usual=scale) if scale else replace(guided, only=1.0, usual=1.0)
+    def callbacks(self, job: TrainingJob) -> list[Callback]:
+        from scoresteer.callbacks.reward_watch import RewardWatch
+
+        if not self.config.evaluation.every:
+            return []
+        watch = RewardWatch(job.run.path / FOLDER, job.write_report, **self.config.evaluation.model_dump())
+        watch.features = job.grid.grid.features if job.grid.grid else None
+        watch.load(job.data, job.device)
+        return [watch]
+
+    def sweep(self, model: nn.Module, settings: Sampling) -> Sweep:
+        scale = self.config.finetuning.scale
+        return replace(cfg_if(scale is not None, model, settings), usual=scale or 1.0)
+
+    def card_notes(self) -> list[str]:
+        scale = self.config.finetuning.scale or 1
+        sampling = self.config.evaluation
+        return [f"It was tuned at the CFG scale {scale:g}, for {sampling.steps} {sampling.sampler} steps.\n"]

@@ -1,37 +1,51 @@
 """Learn Doob's h for a reward, and steer the base with it. Loading the result never loads the reward."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-import torch
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
-from scoresteer.models import pins
-from scoresteer.models.steering import open_reward
-from scoresteer.models.tasks import guides
-from scoresteer.models.tasks.guides import base_of, check_data, encoder
-from scoresteer.networks.predictor import LogH
-from scoresteer.settings.config import Config
+from scoresteer.models.tasks.guiding import GuideTask
+from scoresteer.models.tasks.task import Unread
 from scoresteer.settings.model import Signature
-from scoresteer.steering.reward import as_event
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from scoresteer.lightning_modules.objective import Objective
-
-prepare, sweep = guides.prepare, partial(guides.guiding, "doob")
-
-
-def build(config: Config, signature: Signature) -> LogH:
-    base = base_of(config)
-    check_data(base, signature)
-    classes = signature.classes if config.h.labels == "all" else config.h.labels
-    return LogH(base.shape, base.schedule, classes, encoder(config, base.shape, len(classes) or 1))
+    from scoresteer.networks.predictor import LogH
+    from scoresteer.steering.reward import Reward
 
 
-def objective(config: Config, model: LogH, **options: Any) -> "Objective":
-    from scoresteer.lightning_modules.learned_h import LearnedH
+class LearnedHTask(GuideTask):
+    needs = ("base", "reward")
+    reads = ("predictor", "h", "loss.times")
+    can_shard = False
+    method = "doob"
 
-    reward = open_reward(pins.reward_of(config), torch.device("cpu"))
-    reward = as_event(reward) if config.h.event else reward
-    return LearnedH(
-        model, reward, config.h.temperature, base_of(config).decode, times=config.loss.times, **options
-    )
+    def unread_by_choice(self) -> Iterator[Unread]:
+        if self.config.h.event:
+            yield Unread(("h.temperature",), "h.event", "an event has no temperature")
+
+    def build(self, signature: Signature) -> LogH:
+        from scoresteer.networks.predictor import LogH
+
+        self.check_data(signature)
+        base = self.base.model
+        classes = signature.classes if self.config.h.labels == "all" else self.config.h.labels
+        return LogH(base.shape, base.schedule, classes, self.encoder(base.shape, len(classes) or 1))
+
+    def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
+        from scoresteer.lightning_modules.learned_h import LearnedH
+        from scoresteer.steering.reward import as_event
+
+        assert reward is not None
+        settings = self.config.h
+        return LearnedH(
+            cast("LogH", model),
+            as_event(reward) if settings.event else reward,
+            settings.temperature,
+            self.base.model.decode,
+            times=self.config.loss.times,
+            **self.objective_options,
+        )

@@ -1,40 +1,49 @@
 """Train a predictor of labels or vectors on clean images, and steer the base by universal guidance."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-import torch
+from typing import TYPE_CHECKING, cast
 
 from scoresteer.errors import UserError
-from scoresteer.models.tasks import guides
-from scoresteer.models.tasks.guides import base_of, check_data, encoder
-from scoresteer.networks.predictor import Predictor
-from scoresteer.settings.config import Config
+from scoresteer.models.tasks.guiding import GuideTask
 from scoresteer.settings.model import Signature
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from scoresteer.lightning_modules.objective import Objective
+    from scoresteer.networks.predictor import Predictor
+    from scoresteer.steering.reward import Reward
 
-prepare, sweep = guides.prepare, partial(guides.guiding, "universal")
 
+class PredictorTask(GuideTask):
+    reads = ("predictor",)
+    method = "universal"
 
-def build(config: Config, signature: Signature) -> Predictor:
-    base = base_of(config)
-    shape = tuple(base.decode(torch.zeros(1, *base.shape)).shape[1:])
-    check_data(base, signature, shape)
-    targets = [name for name in ("label", "vector") if name in signature.conditions]
-    if len(targets) != 1:
-        raise UserError(
-            f"A predictor learns one target, and the data gives {' and '.join(targets) or 'none'}. "
-            "Set data.conditions to [label] or [vector]."
+    def build(self, signature: Signature) -> Predictor:
+        import torch
+
+        from scoresteer.networks.predictor import Predictor
+
+        base = self.base.model
+        shape = tuple(base.decode(torch.zeros(1, *base.shape)).shape[1:])
+        self.check_data(signature, shape)
+        targets = [name for name in ("label", "vector") if name in signature.conditions]
+        if len(targets) != 1:
+            raise UserError(
+                f"A predictor learns one target, and the data gives {' and '.join(targets) or 'none'}. "
+                "Set data.conditions to [label] or [vector]."
+            )
+        outputs = len(signature.labels) or signature.vector_dim
+        return Predictor(shape, outputs, None, signature.labels, self.encoder(shape, outputs))
+
+    def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
+        from scoresteer.lightning_modules.predictors import CleanPredictor
+
+        predictor = cast("Predictor", model)
+        base = self.base.model
+        return CleanPredictor(
+            predictor,
+            lambda x: x if x.shape[1:] == predictor.shape else base.decode(x),
+            **self.objective_options,
         )
-    classes = signature.classes if targets == ["label"] else ()
-    outputs = len(classes) or signature.vector_dim
-    return Predictor(shape, outputs, None, classes, encoder(config, shape, outputs))
-
-
-def objective(config: Config, model: Predictor, **options: Any) -> "Objective":
-    from scoresteer.lightning_modules.predictors import CleanPredictor
-
-    base = base_of(config)
-    return CleanPredictor(model, lambda x: x if x.shape[1:] == model.shape else base.decode(x), **options)

@@ -24,7 +24,7 @@ class Latent(Model):
     """A `Model` around a network that is already there."""
 
     network: Any
-    usual_scale: float  # of CFG: the default of the family's pipeline in diffusers
+    has_null = True
 
     def __init__(self, network: Any, schedule: Discrete, prediction: str, signature: Signature) -> None:
         NetworkDenoiser.__init__(self, network, signature.shape, schedule, prediction, signature.classes)
@@ -55,7 +55,9 @@ class StableDiffusion(Latent):
     """The U-Net of Stable Diffusion 1.x or 2.x. Its null condition is the empty caption."""
 
     empty: Tensor
+    resizable = True
     usual_scale = 7.5
+    finetuning_scale = 5.0
 
     def __init__(self, network: Any, schedule: Discrete, prediction: str, vae: str, text: str) -> None:
         config, empty = network.config, TextEncoder(text).states([""])

@@ -101,7 +101,10 @@ class Pipeline:
 def _download(name: str) -> Path:
     hub = require("huggingface_hub", "pretrained")
     try:
-        return Path(hub.snapshot_download(name, revision=address(name).revision, **FILES))
+        offline = hub.constants.HF_HUB_OFFLINE  # or version 1 of the client asks the hub for a pinned commit
+        return Path(
+            hub.snapshot_download(name, revision=address(name).revision, local_files_only=offline, **FILES)
+        )
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name} is no run, export or diffusers folder, and the Hugging Face hub did not supply it "
@@ -113,6 +116,7 @@ class UNetDenoiser(NetworkDenoiser):
     """A `UNet2DModel`, unconditional or with class embeddings. Its clean estimate is never clipped."""
 
     network: Any
+    has_null = False
 
     def __init__(self, network: nn.Module, schedule: Discrete, prediction: str) -> None:
         config: Any = network.config

@@ -1,0 +1,60 @@
+"""From a training job's config to its task, data and untrained model."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from scoresteer import ranks
+from scoresteer.datamodules.prompts import Prompts
+from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+from scoresteer.models import bases, pins
+from scoresteer.models.loading import CPU, Opened, build_model, open_base
+from scoresteer.models.steering import open_reward
+from scoresteer.models.tasks import task_of
+from scoresteer.models.tasks.task import Base, Task
+from scoresteer.records.run import Run
+from scoresteer.settings.config import Config
+from scoresteer.settings.model import Signature
+from scoresteer.steering.reward import Reward
+
+
+@dataclass(frozen=True)
+class Assembly:
+    task: Task  # its config has been completed from the base and the run
+    data: StreamingDataModule | Prompts
+    signature: Signature
+    model: nn.Module
+
+    def open_reward(self) -> Reward | None:
+        """Return the config's reward, which may run the user's code. Every rank must call it."""
+        config = self.task.config
+        return ranks.leading(lambda: open_reward(pins.reward_of(config), CPU)) if config.reward else None
+
+
+def assemble(config: Config, run: Run) -> Assembly:
+    """Open all that the config names, as the run pinned it if it resumes. Every rank must call it."""
+    given = config
+    config = ranks.first(lambda: pins.starting(given, run))
+    pins.hold_revisions(config)
+    base = None
+    if config.base:
+        config, base = _pinned_base(config, run)
+    kind = task_of(config)
+    task = kind(kind(config, base).prepared(), base)
+    data = task.open_data()
+    signature = Signature.of(data.info)
+    return Assembly(task, data, signature, ranks.leading(lambda: build_model(task, signature)))
+
+
+def _pinned_base(config: Config, run: Run) -> tuple[Config, Base]:
+    """Return the config with its base pinned, and that base. Rank 0 decides which checkpoint it is."""
+    opened: list[Opened] = []
+
+    def pin() -> Config:
+        resumed = bases.as_before(config, run)
+        opened.append(open_base(resumed))
+        return bases.pinned(resumed, run, opened[0].model, opened[0].run, opened[0].step)
+
+    pinned = ranks.first(pin)
+    base = opened[0] if opened else open_base(pinned)
+    return pinned, base.as_base(f"base={config.base}")

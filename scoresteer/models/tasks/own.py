@@ -1,0 +1,83 @@
+"""An objective of the user's own, `task=file.py:Class`. Only training runs its code."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from scoresteer import trusted
+from scoresteer.errors import UserError, suggest
+from scoresteer.models.tasks.dsm import DSM
+from scoresteer.models.tasks.finetuning import FinetuningTask
+from scoresteer.models.tasks.lora import LoRATask
+from scoresteer.models.tasks.task import Task
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from scoresteer.lightning_modules.objective import Objective
+    from scoresteer.steering.reward import Reward
+
+
+class OwnObjective(Task):
+    """It trains what a built-in task would, with the user's class in place of that task's objective."""
+
+    def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
+        from scoresteer.lightning_modules.dsm import ConditionalDSM
+        from scoresteer.lightning_modules.finetuning import Finetuning
+        from scoresteer.lightning_modules.objective import Objective
+
+        config = self.config
+        kind = trusted.load(config.task, config.task_digest, trusted.OBJECTIVE)
+        if not (isinstance(kind, type) and issubclass(kind, Objective)):
+            raise UserError(f"{config.task} is not an objective. Subclass ss.ConditionalDSM or ss.Objective.")
+        if issubclass(kind, Finetuning) and reward is None:
+            raise UserError(
+                f"{config.task} fine-tunes toward a reward, so it needs the keys base and reward."
+            )
+
+        arguments: dict[str, object] = dict(self.objective_options)
+        if issubclass(kind, ConditionalDSM):
+            arguments["loss"] = config.loss
+        if reward is not None:
+            arguments["reward"] = reward
+        if issubclass(kind, Finetuning):
+            arguments["finetuning"] = config.finetuning
+        self._check_arguments(kind, arguments)
+        return cast("Callable[..., Objective]", kind)(model, **arguments, **config.objective)
+
+    def _check_arguments(self, kind: type, ours: dict[str, object]) -> None:
+        """Refuse keys of `objective` that no constructor names, since `**options` would hand them on."""
+        parameters = [p for ancestor in kind.__mro__ for p in _keywords(ancestor) if p.name not in ours]
+        names = [parameter.name for parameter in parameters if parameter.name != "model"]
+        for key in self.config.objective:
+            if key not in names:
+                raise UserError(f"{self.config.task} takes no objective.{key}. {suggest(key, names)}")
+        try:
+            inspect.signature(kind).bind(None, **ours, **self.config.objective)
+        except TypeError as error:
+            raise UserError(
+                f"{self.config.task} cannot be built: {error}. Its constructor takes the model, the keys of "
+                "`objective`, and `**options` to hand on to its superclass."
+            ) from None
+
+
+def _keywords(kind: type) -> list[inspect.Parameter]:
+    """Return the named parameters of the class's own constructor, after `self`."""
+    if "__init__" not in vars(kind):
+        return []
+    _, *parameters = inspect.signature(vars(kind)["__init__"]).parameters.values()
+    return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+class OwnFromScratch(OwnObjective, DSM):
+    reads = (*DSM.reads, "objective")
+
+
+class OwnAdapter(OwnObjective, LoRATask):
+    reads = (*LoRATask.reads, "objective")
+
+
+class OwnFinetuning(OwnObjective, FinetuningTask):
+    reads = (*FinetuningTask.reads, "objective")

@@ -1,0 +1,153 @@
+"""What a task declares, and what it does with a config.
+
+A task's file imports torch only inside its methods, so that a config is checked without that wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypedDict
+
+from scoresteer.settings import training
+from scoresteer.settings.config import Config
+from scoresteer.settings.data import Data
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.model import Signature
+from scoresteer.settings.section import Section
+
+if TYPE_CHECKING:
+    import torch
+    from pytorch_lightning import Callback
+    from torch import nn
+
+    from scoresteer.callbacks.grid import GuidanceGrid
+    from scoresteer.datamodules.prompts import Prompts
+    from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+    from scoresteer.diffusion.denoiser import Denoiser
+    from scoresteer.lightning_modules.objective import Objective
+    from scoresteer.records.run import Run
+    from scoresteer.steering.reward import Reward
+    from scoresteer.steering.sweep import Sweep
+
+
+class Unread(NamedTuple):
+    """Settings that would have no effect."""
+
+    parts: tuple[str, ...]  # sections, or single keys
+    switch: str  # the key whose value makes it so
+    reason: str
+
+
+class ObjectiveOptions(TypedDict):
+    """The keyword arguments that every `Objective` takes."""
+
+    seed: int
+    optimizer: training.Optimizer
+    ema: training.Average
+    execution: training.Execution
+
+
+@dataclass(frozen=True)
+class Base:
+    """The frozen model that a task adapts or guides."""
+
+    model: Denoiser
+    takes_cfg: bool  # whether it has a condition, and was trained with a null one too
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """What a task's callbacks may use of the job that they join."""
+
+    run: Run
+    data: StreamingDataModule | Prompts
+    grid: GuidanceGrid
+    device: torch.device
+    write_report: Callable[[], None]
+
+
+class Task:
+    """One value of the config's `task`: how its model is built, trained and sampled.
+
+    The class states the task's traits. An instance stands for one config and its opened base.
+    """
+
+    needs: ClassVar[tuple[str, ...]] = ()  # of the keys `base` and `reward`
+    reads: ClassVar[tuple[str, ...]] = ()  # the sections or keys that it reads, and some other task does not
+    options: ClassVar[type[Section] | None] = None  # its own settings, which are given under `objective`
+    takes_arrays: ClassVar[bool] = False  # whether it trains on samples that are not images
+    needs_samples: ClassVar[bool] = True  # if not, it draws its own, and conditions are enough data
+    can_shard: ClassVar[bool] = True  # whether it runs under FSDP
+    is_adapter: ClassVar[bool] = False  # whether its model is an `Adapted`, which stacks with others
+    image_condition: ClassVar[str | None] = None  # the conditioning image that it reads
+    is_ranked: ClassVar[bool] = True  # whether a lower distance to the data means a better run
+
+    def __init__(self, config: Config, base: Base | None = None) -> None:
+        self.config = config
+        self._base = base
+
+    @property
+    def base(self) -> Base:
+        assert self._base is not None, "only a task that needs a base has one"
+        return self._base
+
+    @property
+    def data_settings(self) -> Data:
+        assert self.config.data is not None, "only a training job has data"
+        return self.config.data
+
+    @property
+    def objective_options(self) -> ObjectiveOptions:
+        config = self.config
+        return ObjectiveOptions(
+            seed=config.seed, optimizer=config.optimizer, ema=config.ema, execution=config.execution
+        )
+
+    def check(self) -> None:
+        """Refuse a config that this task cannot train, before anything is opened."""
+
+    def unread_by_choice(self) -> Iterator[Unread]:
+        """Yield the settings among those that it `reads` which the config's other choices leave unread."""
+        yield from ()
+
+    def unread_by_circumstance(self) -> Iterator[Unread]:
+        """Yield the settings of the data and the Trainer that it leaves unread."""
+        yield from ()
+
+    def prepared(self) -> Config:
+        """Return the config with what it leaves open filled in from the base. Every rank must call it."""
+        return self.config
+
+    def open_data(self) -> StreamingDataModule | Prompts:
+        """Return the job's DataModule. Every rank must call it."""
+        from scoresteer.models.data import open_data
+
+        return open_data(self.data_settings, self.config.seed)
+
+    def build(self, signature: Signature) -> nn.Module:
+        """Return the untrained model. What requires a gradient is trained, averaged and saved."""
+        raise NotImplementedError
+
+    def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
+        """Return the LightningModule that trains the model. The reward is there if the task `needs` one."""
+        raise NotImplementedError
+
+    def callbacks(self, job: TrainingJob) -> list[Callback]:
+        """Return the callbacks that it adds to those of every job. They run before the guidance grid.
+
+        One that writes files names their folder, directly under the run's, in its attribute `out`.
+        """
+        return []
+
+    def sweep(self, model: nn.Module, settings: Sampling) -> Sweep:
+        """Return how the trained model generates, and what the scale varies."""
+        raise NotImplementedError
+
+    def encoders(self) -> dict[str, str]:
+        """Return the names of its own frozen encoders by role, so that the run can pin them."""
+        return {}
+
+    def card_notes(self) -> list[str]:
+        """Return the paragraphs that it adds to an export's model card."""
+        return []
