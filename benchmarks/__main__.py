@@ -1,25 +1,43 @@
-"""Runs the benchmarks that have a peer or a target, one after another, and lists their figures at the end.
+"""Run the benchmarks that have a peer or a target, one after another, and list their figures at the end.
 
-python benchmarks [NAME...]
+python -m benchmarks [SUBJECT.NAME...]
 """
 
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
-from common import FIGURES, describe
+
+from benchmarks.common import FIGURES, describe
 
 NAMES = [
-    *("time_to_quality", "step", "evaluation_fid", "evaluation_grid", "evaluation_search"),
-    *("evaluation_memory", "adapt_speed", "interfaces", *["gpu"] * torch.cuda.is_available()),
+    "training.time_to_quality",
+    "training.step",
+    "evaluation.fid",
+    "evaluation.grid",
+    "evaluation.search",
+    "evaluation.memory",
+    "adaptation.lora_speed",
+    "interfaces.timings",
 ]
 
-if __name__ == "__main__":
+
+def main(names):
+    if not names:
+        names = [*NAMES, "training.gpu"] if torch.cuda.is_available() else NAMES
     FIGURES.unlink(missing_ok=True)
-    scripts = [Path(__file__).with_name(f"{name}.py") for name in sys.argv[1:] or NAMES]
-    failed = [script.stem for script in scripts if subprocess.run([sys.executable, script]).returncode]
-    lines = FIGURES.read_text().splitlines() if FIGURES.exists() else []
-    print("", *(describe(**json.loads(line)) for line in lines), sep="\n")
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+    failed = []
+    for name in names:
+        if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+            failed.append(name)
+    print()
+    if FIGURES.exists():
+        for line in FIGURES.read_text().splitlines():
+            print(describe(**json.loads(line)))
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import scoresteer as ss
-from benchmarks.soak import soak
 from scoresteer.files import cache_dir
 from scoresteer.records.run import Run
+from tests.cluster.soak import soak
 from tests.support import (
     assert_equal_to_rounding,
     assert_identical,

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import scoresteer as ss
-from benchmarks.steering_problems import Quadratic
 from examples import guidance_on_mixtures as figures
 from scoresteer import steering
 from scoresteer.diffusion import EDM, VP, Flow
+from tests.steering.problems import Quadratic
 
 X, LABELS, T = (
     torch.linspace(-2, 2, 6).reshape(3, 2).double(),

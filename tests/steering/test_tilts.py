@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import scoresteer as ss
-from benchmarks.steering_problems import HalfSpace, Quadratic, mixture, problems
 from scoresteer import steering
 from scoresteer.diffusion import EDM, VP
+from tests.steering.problems import HalfSpace, Quadratic, mixture, problems
 
 TILTS = {f"{name}-{d}": tilt for d in (2, 16) for name, tilt in problems(d).items()}
 LINEAR, EVENT = TILTS["linear-2"], TILTS["half-space-2"]

@@ -6,11 +6,11 @@ from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
 import scoresteer as ss
-from benchmarks.steering_problems import mixture, problems
 from scoresteer import steering
 from scoresteer.lightning_modules.learned_h import LearnedH
 from scoresteer.lightning_modules.predictors import CleanPredictor, NoisyClassifier, classification
 from scoresteer.networks.predictor import Encoder, LogH, Predictor
+from tests.steering.problems import mixture, problems
 
 TOY, OPTIONS = mixture(2), {"optimizer": {"lr": 0.01}}
 TIMES = {"mean": 0.3, "std": 1.2}

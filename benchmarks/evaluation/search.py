@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from common import report
-from judging import DEVICE, SCALES, demo
 
+from benchmarks.common import report
+from benchmarks.evaluation.common import DEVICE, SCALES, demo
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.requests import requests
 from scoresteer.settings.evaluation import Evaluation

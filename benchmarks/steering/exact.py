@@ -1,13 +1,12 @@
 """Each method at its defaults against closed-form tilts: the worst error over three tilts and several seeds.
 
-python benchmarks/steering_exact.py
+python -m benchmarks.steering.exact
 """
 
 from functools import partial
 
-from steering_problems import Tilt, problems
-
 from scoresteer import steering
+from tests.steering.problems import Tilt, problems
 
 SEEDS = 3
 METHODS = {

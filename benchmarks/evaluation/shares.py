@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import OUT, SOURCES
 
 import scoresteer as ss
+from benchmarks.common import OUT, SOURCES
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.progress import carry_on
 from scoresteer.evaluation.reference import reference

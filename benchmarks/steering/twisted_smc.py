@@ -1,6 +1,6 @@
 """SMC beside azula's twisted sampler, on the same exact mixtures and the same processor time.
 
-    python benchmarks/steering_azula.py
+    python -m benchmarks.steering.twisted_smc
 
 Each side gets as many particles as fit the budget, and its best step count for each problem, chosen on other
 seeds. azula also gets its best schedule and twist. The error is the root mean square, over seeds, of the
@@ -16,9 +16,9 @@ import torch
 from azula.denoise import Denoiser, DiracPosterior
 from azula.guidance.tds import TDSSampler
 from azula.noise import RectifiedSchedule, VPSchedule
-from steering_problems import HalfSpace, Tilt, problems
 
 import scoresteer as ss
+from tests.steering.problems import HalfSpace, Tilt, problems
 
 BUDGET = 0.25  # seconds
 STEPS = (12, 24, 48)

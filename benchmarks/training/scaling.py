@@ -1,6 +1,6 @@
 """Training speed of two one-thread ranks against one, on a small transformer, at equal global batch.
 
-python benchmarks/scaling.py
+python -m benchmarks.training.scaling
 """
 
 import os

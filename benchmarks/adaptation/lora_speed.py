@@ -13,8 +13,9 @@ import sys
 import time
 from itertools import pairwise
 
-import common
 import torch
+
+from benchmarks import common
 
 BASE = "google/ddpm-cifar10-32"
 WARMUP = 2
@@ -72,7 +73,7 @@ def measure(arguments):
 def compare(repeats):
     results, layers = {"ours": [], "theirs": []}, []
     for side in [*results] * repeats:
-        command = [sys.executable, *sys.argv, "--side", side, "--layers", *layers]
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side, "--layers", *layers]
         results[side].append(result := json.loads(subprocess.check_output(command).splitlines()[-1]))
         layers = result["layers"]
         print(f"{side}: {result['rate']:.2f} images/s, peak {result['peak']:.0f} MB", flush=True)

@@ -5,11 +5,11 @@ import sys
 from unittest import mock
 
 import torch
-from common import OUT
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 from torchmetrics.image import FrechetInceptionDistance, InceptionScore
 from torchmetrics.image.fid import NoTrainInceptionV3
 
+from benchmarks.common import OUT
 from scoresteer.networks.hardware import keep_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

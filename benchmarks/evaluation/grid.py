@@ -13,12 +13,12 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from common import report, speedups
 from diffusers import DPMSolverMultistepScheduler
-from judging import DEVICE, SCALES, demo, inception_weights, torchmetrics_pair
 from torchmetrics.image import FrechetInceptionDistance, InceptionScore
 
 import scoresteer as ss
+from benchmarks.common import report, speedups
+from benchmarks.evaluation.common import DEVICE, SCALES, demo, inception_weights, torchmetrics_pair
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.sampling import fitting_batch, prior
 from scoresteer.evaluation.data import choose

@@ -1,6 +1,6 @@
 """Times every command, task, steering method and public function, on a small and a large input.
 
-python benchmarks/interfaces.py [WORD...]   only the rows whose names hold one of the words
+python -m benchmarks.interfaces.timings [WORD...]   only the rows whose names hold one of the words
 
 The large input has 16 times the numbers: four times the samples, of twice the side. Rows give processor
 seconds in a process that has its imports. A ratio far above 16 is a fault, and one near 1 a fixed cost.
@@ -19,10 +19,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import report, seconds
 from PIL import Image
 
 import scoresteer as ss
+from benchmarks.common import report, seconds
 from scoresteer.launch.cli import app
 
 SIZES = {"small": (16, 4), "large": (32, 16)}  # the side, and the samples of a batch

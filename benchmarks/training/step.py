@@ -1,6 +1,6 @@
 """A step of `scoresteer train`, beside a bare PyTorch loop with the same network, optimiser and precision.
 
-    python benchmarks/step.py
+    python -m benchmarks.training.step
 
 Ours is the whole job: shards, counter-derived noise, averages, logs, W&B and Lightning. The bare loop takes
 its batches from memory, draws from torch's generator, and keeps no average and no log. The two take turns
@@ -16,8 +16,8 @@ from unittest import mock
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from common import report, shards
 
+from benchmarks.common import report, shards
 from scoresteer.jobs import training
 from scoresteer.launch import processes
 from scoresteer.launch.config import build_config, read_keys

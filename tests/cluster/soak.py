@@ -1,7 +1,5 @@
 """Hit a two-rank run with signals at seeded random moments, and compare it with a run that was left alone.
 
-    python benchmarks/soak.py --count 50
-
 Each life of the run gets one fault: SIGKILL, SIGTERM or SIGUSR1; to rank 0, rank 1 or both; while it starts,
 trains, saves or evaluates. It fails on a hang, on a lost checkpoint, and on any differing bit at the end.
 """
@@ -11,14 +9,10 @@ import os
 import random
 import signal
 import sys
-import tempfile
 import time
-from collections import Counter
-from pathlib import Path
 
 import psutil
 import torch
-import typer
 
 from scoresteer.networks.checkpoints import read
 from scoresteer.records.run import Run
@@ -124,15 +118,3 @@ def soak(data, folder, count, seed):
     ]
     assert scores[0] == scores[1], "the evaluations differ"
     return faults
-
-
-def main(count: int = 50, seed: int = 0, out: Path | None = None):
-    with tempfile.TemporaryDirectory() as scratch:
-        (folder := out or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        faults = soak("bundled:fashion-mnist", folder, count, seed)
-    moments = dict(Counter(moment for *_, moment in faults))
-    print(f"{count} faults, {moments}: weights, average, optimiser and evaluations are identical.")
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -5,11 +5,11 @@ import sys
 
 import pytorch_lightning as pl
 import torch
-from common import report
-from finetune_weighted import RewardWeighted
 from torch import nn
 
 import scoresteer as ss
+from benchmarks.common import report
+from benchmarks.finetuning.reward_weighted import RewardWeighted
 from scoresteer.diffusion.denoiser import Guided, network_inputs
 
 WEIGHTS, MEANS = [0.5, 0.3, 0.2], [[-2.0, 0.0], [1.5, 1.5], [1.0, -2.0]]

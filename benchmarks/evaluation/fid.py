@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 import torch
-from common import report, seconds
-from judging import DEVICE, demo, inception_weights, torchmetrics_pair
 
+from benchmarks.common import report, seconds
+from benchmarks.evaluation.common import DEVICE, demo, inception_weights, torchmetrics_pair
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.reference import Reference

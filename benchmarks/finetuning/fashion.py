@@ -1,4 +1,6 @@
-"""The presets, unchanged, on a Fashion-MNIST model: python benchmarks/finetune_fashion.py [PRESET:REWARD]...
+"""The presets, unchanged, on a Fashion-MNIST model.
+
+    python -m benchmarks.finetuning.fashion [PRESET:REWARD]...
 
 Each run is the `scoresteer` command on one thread. Its CPU time includes start-up and every evaluation.
 """
@@ -10,8 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from common import OUT, report
-
+from benchmarks.common import OUT, report
 from scoresteer.records.reward_checks import FOLDER, Check
 
 BASE = OUT / "finetune-base"
@@ -19,7 +20,7 @@ RECIPE = [
     "model.transformer={width: 96, depth: 3, heads: 3, local: false, skip: false}",
     *("data.batch_size=64", "loss.times.mean=0", "optimizer.lr=0.015", "trainer.max_steps=1600"),
 ]
-REWARDS = Path(__file__).absolute().with_name("finetune_rewards.py")
+REWARDS = Path(__file__).absolute().with_name("rewards.py")
 CASES = ["ddpo:jpeg", "draft:stripes", "adjoint:brightness", "ddpo:white", "draft:brightness"]
 
 

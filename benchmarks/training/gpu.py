@@ -1,6 +1,6 @@
 """Check the GPU path against the CPU's results, then time it beside diffusers' DiT and U-Net.
 
-    python benchmarks/gpu.py
+    python -m benchmarks.training.gpu
 
 It needs one GPU and diffusers, and no download. `--device cpu` rehearses every line of it at toy sizes. The
 exit status is 1 if a check fails.
@@ -18,9 +18,9 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 import typer
-from common import report
 
 import scoresteer as ss
+from benchmarks.common import report
 from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
 from scoresteer.diffusion import Randomness
 from scoresteer.diffusion.solvers import SOLVERS

@@ -1,6 +1,6 @@
 """Every way to steer an unconditional Fashion-MNIST model toward a class, beside CFG, in one table.
 
-    python benchmarks/steering_fashion.py FOLDER [--data SHARDS] [--n N]
+    python -m benchmarks.steering.fashion FOLDER [--data SHARDS] [--n N]
 
 It trains or resumes, in FOLDER: `base`, `conditional` (for CFG), `classifier`, `predictor` and `h`. The judge
 is the evaluation's own classifier, which guides no method. Diversity is the variance of its features within a

@@ -1,6 +1,6 @@
 """Reward against KL over a sweep of lambda, for each method and for SMC, drawn as finetune-frontier.png.
 
-The reward is brightness, and the base that of finetune_fashion.py, at scale 1. Finished runs are kept.
+The reward is brightness, and the base that of fashion.py, at scale 1. Finished runs are kept.
 """
 
 import json
@@ -9,14 +9,14 @@ import warnings
 
 import pytorch_lightning as pl
 import torch
-from common import OUT, report
-from finetune_fashion import base
-from finetune_rewards import brightness
-from finetune_weighted import RewardWeighted
 from matplotlib.figure import Figure
 from PIL import Image
 
 import scoresteer as ss
+from benchmarks.common import OUT, report
+from benchmarks.finetuning.fashion import base
+from benchmarks.finetuning.reward_weighted import RewardWeighted
+from benchmarks.finetuning.rewards import brightness
 from scoresteer.adapters import Adapted, LoRA
 from scoresteer.launch.config import build_config, read_keys
 from scoresteer.models.data import open_data

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from common import OUT, report
+from benchmarks.common import OUT, report
 
 N, BYTES = 2500, 4 * (128 + 10)  # the classifier's features and logits, in float32
 COMMAND = [sys.executable, "-m", "scoresteer"]  # a child's peak starts at its parent's, so no torch here

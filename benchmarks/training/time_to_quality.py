@@ -1,7 +1,7 @@
 """How much sooner the `demo` preset reaches the quality of the better of two tuned peers.
 
-    python benchmarks/time_to_quality.py            # fashion and cifar; or name one
-    python benchmarks/time_to_quality.py --search   # the peers' search over size and rate
+    python -m benchmarks.training.time_to_quality            # fashion and cifar; or name one
+    python -m benchmarks.training.time_to_quality --search   # the peers' search over size and rate
 
 Each peer trains for two budgets, and we train for shorter ones with three seeds. Every model then draws the
 same requests with the same sampler at each guidance scale, and each judge keeps its best scale. The ratio is
@@ -18,14 +18,14 @@ from functools import cache
 from itertools import pairwise
 from typing import Annotated
 
-import peers
 import torch
 import torch.nn.functional as F
 import typer
-from common import OUT, SOURCES, report, seconds, shards
 from torchvision.utils import save_image
 
 import scoresteer as ss
+from benchmarks.common import OUT, SOURCES, report, seconds, shards
+from benchmarks.training import peers
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.metrics import frechet_distance, square_root

@@ -3,9 +3,9 @@
 import time
 
 import torch
-from common import report
-from judging import DEVICE, demo
 
+from benchmarks.common import report
+from benchmarks.evaluation.common import DEVICE, demo
 from scoresteer.optim.ema import Average
 from scoresteer.settings import training
 

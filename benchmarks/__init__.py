@@ -1,0 +1,1 @@
+"""Benchmarks, by subject. Run one from the repository's root: `python -m benchmarks.SUBJECT.NAME`."""

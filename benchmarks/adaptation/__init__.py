@@ -1,0 +1,1 @@
+"""Adapters: LoRA's speed beside peft, and how well trained adapters follow their conditions."""

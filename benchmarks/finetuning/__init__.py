@@ -1,0 +1,1 @@
+"""Reward fine-tuning: error against a closed form, the presets, and reward against KL."""

@@ -1,0 +1,1 @@
+"""The cost of every command and public function."""

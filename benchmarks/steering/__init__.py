@@ -1,0 +1,1 @@
+"""Steering: error against closed forms and against a peer, and every method on images."""

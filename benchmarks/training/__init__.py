@@ -1,0 +1,1 @@
+"""Training: speed beside peers, scaling over ranks, the GPU path, and survival of faults."""
