@@ -4,10 +4,10 @@ from . import networks as networks
 from . import steering as steering
 from .callbacks.grid import GuidanceGrid as GuidanceGrid
 from .callbacks.reward_watch import RewardWatch as RewardWatch
-from .datamodules.arrays import ArrayDataModule as ArrayDataModule
+from .datamodules.array_datamodule import ArrayDataModule as ArrayDataModule
 from .datamodules.pack.packing import pack as pack
 from .datamodules.prompts import Prompts as Prompts
-from .datamodules.shards.datamodule import ShardDataModule as ShardDataModule
+from .datamodules.shard_datamodule import ShardDataModule as ShardDataModule
 from .diffusion.denoiser import Denoiser as Denoiser
 from .diffusion.denoiser import NetworkDenoiser as NetworkDenoiser
 from .diffusion.mixture import GaussianMixture as GaussianMixture

@@ -17,8 +17,8 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 from torchvision import transforms
 
-from scoresteer.datamodules.pack.sources.opening import open_source
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
+from scoresteer.datamodules.sources.opening import open_source
 
 BATCH = 64
 

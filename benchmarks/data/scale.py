@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 
 
 def resident_mb():

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from scoresteer.datamodules.pack.sources.arrays import read_idx
 from scoresteer.datamodules.samples.images import read_image
 from scoresteer.datamodules.samples.labels import read_classes
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
+from scoresteer.datamodules.sources.arrays import read_idx
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
 from scoresteer.pixels import from_pixels
 

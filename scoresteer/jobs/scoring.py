@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from scoresteer import ranks
-from scoresteer.datamodules.samples.imagesets import ImageSet, Size
+from scoresteer.datamodules.image_set import ImageSet, Size
 from scoresteer.datamodules.samples.labels import class_indices
 from scoresteer.datamodules.samples.npz import Archive
 from scoresteer.errors import UserError

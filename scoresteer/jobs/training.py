@@ -16,7 +16,7 @@ from scoresteer.callbacks.grid import GuidanceGrid
 from scoresteer.callbacks.monitor import MetricsFile, Monitor
 from scoresteer.callbacks.preemption import Deadline, Preemption, vote
 from scoresteer.callbacks.wandb import mirrored
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.errors import DiskFull, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.progress import console

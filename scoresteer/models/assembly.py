@@ -6,7 +6,7 @@ from torch import nn
 
 from scoresteer import ranks
 from scoresteer.datamodules.prompts import Prompts
-from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
 from scoresteer.models import bases, pins
 from scoresteer.models.loading import CPU, Opened, build_model, open_base
 from scoresteer.models.steering import open_reward

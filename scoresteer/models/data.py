@@ -7,10 +7,10 @@ from importlib import resources
 import filelock
 
 from scoresteer import ranks
-from scoresteer.datamodules.arrays import ArrayDataModule
+from scoresteer.datamodules.array_datamodule import ArrayDataModule
 from scoresteer.datamodules.pack.packing import pack
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.datamodules.shards.catalog import open_packed
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.settings.data import BUNDLED, Data

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 
 
 def picture(seed=0, height=24, width=32):

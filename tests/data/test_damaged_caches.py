@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from scoresteer.datamodules.samples.imagesets import ImageSet
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.image_set import ImageSet
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.models.data import open_data
 from scoresteer.settings.data import Data
 from tests.data.helpers import contents, numbered

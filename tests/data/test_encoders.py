@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.text import TextEncoder

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from scoresteer.datamodules.samples.bad import BadSample
 from scoresteer.datamodules.samples.images import decode, encode, fit, pixels_of, read_image
+from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.errors import UserError
 from tests.data.helpers import picture, saved
 

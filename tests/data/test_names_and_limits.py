@@ -6,7 +6,7 @@ import pytest
 
 import scoresteer as ss
 from scoresteer import terminal
-from scoresteer.datamodules.samples.imagesets import ImageSet
+from scoresteer.datamodules.image_set import ImageSet
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Data, Packing
 from tests.data.helpers import batches, contents, numbered, picture, saved, write, write_tar

@@ -1,7 +1,7 @@
 import fsspec
 import pytest
 
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from tests.data.helpers import contents, numbered, picture, saved, write, write_tar
 

@@ -10,10 +10,10 @@ import webdataset as wds
 from typer.testing import CliRunner
 
 from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.pack.sources.opening import open_source
 from scoresteer.datamodules.pack.writer import SplitWriter
-from scoresteer.datamodules.samples import bad
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.samples import unreadable
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
+from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
 from scoresteer.launch.cli.pack import pack as command
 from tests.data.helpers import batches, contents, numbered, numbers, picture, planar, saved, write
@@ -94,7 +94,7 @@ def test_captions_beside_images(tmp_path):
 
 
 def test_bad_images_are_skipped_named_and_budgeted(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(bad, "MAX_MEMBER_BYTES", 5000)
+    monkeypatch.setattr(unreadable, "MAX_MEMBER_BYTES", 5000)
     files = {"good.png": saved(picture()), "cut.png": saved(picture())[:99], "huge.png": bytes(5001)}
     skipped = pack(source := write(tmp_path / "source", files), tmp_path / "out").skipped
     assert sorted(skipped) == [str(source / "cut.png"), str(source / "huge.png")]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from moto.server import ThreadedMotoServer
 
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, contents, numbered
 

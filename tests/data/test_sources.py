@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.pack.sources.opening import open_source
+from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
 from tests.data.helpers import contents, picture, planar, saved, write, write_tar
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.datamodules.stream.order import LANES, samples_at
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, numbered, numbers, placed

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, contents, picture, saved, write_tar
 
@@ -42,8 +42,8 @@ def overwrite(path, data):
 @pytest.fixture
 def as_if_large(monkeypatch):
     """No shard is cheap enough to be read in full."""
-    for module in ("integrity", "foreign"):
-        monkeypatch.setattr(f"scoresteer.datamodules.{module}.CHEAP_BYTES", 0)
+    for module in ("integrity", "indexing"):
+        monkeypatch.setattr(f"scoresteer.datamodules.shards.{module}.CHEAP_BYTES", 0)
 
 
 @pytest.mark.parametrize("old", [False, True])

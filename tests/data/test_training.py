@@ -12,7 +12,7 @@ import pytest
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from scoresteer.datamodules.shards.datamodule import ShardDataModule
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from tests.data.helpers import batches, numbered, numbers
 
 ROOT = Path(__file__).parents[2]

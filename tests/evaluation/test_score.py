@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
-from scoresteer.datamodules.samples.imagesets import ImageSet
+from scoresteer.datamodules.image_set import ImageSet
 from scoresteer.evaluation.features import Features
 from scoresteer.pixels import to_pixels
 from scoresteer.records.figures import Scored

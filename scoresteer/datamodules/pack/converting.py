@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from scoresteer.datamodules.pack.metadata import stripped
-from scoresteer.datamodules.pack.sources.items import File, Item, load
 from scoresteer.datamodules.pack.writer import Members
-from scoresteer.datamodules.samples.bad import BadSample
 from scoresteer.datamodules.samples.images import Decoded, encode, encode_raw, fit
 from scoresteer.datamodules.samples.outliers import check_magnitude
+from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.datamodules.shards.manifest import PICTURES, Embeddings, Latents, Survey
-from scoresteer.datamodules.shards.parsing import parse
+from scoresteer.datamodules.sources.items import File, Item, load
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.text import TextEncoder

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
+from scoresteer.cache import key_of
 from scoresteer.datamodules.pack.converting import CHUNK, Converter, LatentAdder, TextAdder
-from scoresteer.datamodules.pack.sources.items import File, Item
-from scoresteer.datamodules.pack.sources.opening import open_source
-from scoresteer.datamodules.pack.sources.trees import is_litter
 from scoresteer.datamodules.pack.writer import SplitWriter
-from scoresteer.datamodules.samples.bad import Budget
 from scoresteer.datamodules.samples.labels import CLASSES_FILE, class_indices, read_classes, sorted_classes
-from scoresteer.datamodules.samples.progress import progress
+from scoresteer.datamodules.samples.unreadable import Budget
 from scoresteer.datamodules.shards.manifest import (
     MANIFEST,
     UNFINISHED,
     Manifest,
     Survey,
     class_counts,
-    key_of,
 )
+from scoresteer.datamodules.sources.items import File, Item
+from scoresteer.datamodules.sources.opening import open_source
+from scoresteer.datamodules.sources.trees import is_litter
+from scoresteer.datamodules.stream.progress import progress
 from scoresteer.datamodules.stream.workers import prefetch
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError

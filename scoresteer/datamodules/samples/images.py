@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from scoresteer.datamodules.samples.bad import BadSample, check_size
+from scoresteer.datamodules.samples.unreadable import BadSample, check_size
 from scoresteer.errors import UserError
 
 MAX_PIXELS = 2**28

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from scoresteer.datamodules.pack.sources.arrays import KEYS, reading_numpy
+from scoresteer.datamodules.sources.arrays import KEYS, reading_numpy
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
 

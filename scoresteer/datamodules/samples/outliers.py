@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from scoresteer.datamodules.samples.bad import BadSample
+from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.errors import UserError
 
 # A network takes these as they are. Shards are read a sample at a time, so their limits are absolute.

@@ -7,7 +7,8 @@ from pathlib import Path, PurePath
 import numpy as np
 from filelock import FileLock
 
-from scoresteer.datamodules.samples import cached
+from scoresteer import cache
+from scoresteer.cache import key_of
 from scoresteer.datamodules.shards.integrity import check_index, check_shards, wrong_index
 from scoresteer.datamodules.shards.locations import is_remote, shown
 from scoresteer.datamodules.shards.manifest import (
@@ -17,7 +18,6 @@ from scoresteer.datamodules.shards.manifest import (
     VERSION,
     Manifest,
     index_name,
-    key_of,
 )
 from scoresteer.datamodules.shards.remote import Found, describe, heads, read_file, read_if_present
 from scoresteer.datamodules.shards.storage import truncated
@@ -60,7 +60,7 @@ def open_packed(location: str, exact: bool = False) -> Catalog | None:
     key = key_of(manifest, found, indexes, exact)
     folder = _fetch_indexes(indexes, key) if is_remote(location) else Path(location)
     catalog = Catalog(shown(location), manifest, folder)
-    cached.once(key, lambda: _check(catalog, found, exact))
+    cache.once(key, lambda: _check(catalog, found, exact))
     for split, listed in manifest.splits.items():
         # The stamp names a shard's pages in the cache, which must not outlive the file that they came from.
         listed.shards = [
@@ -115,9 +115,9 @@ def _fetch_indexes(indexes: list[Found], key: str) -> Path:
     folder = cache_dir("index") / key
     for index in indexes:
         path = folder / PurePath(index.name).name
-        if cached.is_sound(path):
+        if cache.is_sound(path):
             continue
         with FileLock(f"{folder}.lock"):
-            if not cached.is_sound(path):
-                cached.write(path, read_file(index.name))
+            if not cache.is_sound(path):
+                cache.write(path, read_file(index.name))
     return folder

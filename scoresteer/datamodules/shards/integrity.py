@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from scoresteer.datamodules.samples.bad import BadSample
 from scoresteer.datamodules.samples.images import decode
 from scoresteer.datamodules.samples.outliers import LIMITS, check_magnitude
+from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.datamodules.shards.locations import shown
 from scoresteer.datamodules.shards.manifest import (
     LABEL_MEMBER,
@@ -18,7 +19,6 @@ from scoresteer.datamodules.shards.manifest import (
     class_counts,
     roles_of,
 )
-from scoresteer.datamodules.shards.parsing import parse
 from scoresteer.datamodules.shards.remote import Found, heads, read_file
 from scoresteer.datamodules.shards.storage import Span
 from scoresteer.errors import Damaged

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from scoresteer.datamodules.pack.sources.items import SPLITS
-from scoresteer.datamodules.pack.sources.trees import is_litter
 from scoresteer.datamodules.shards.locations import shown
 from scoresteer.datamodules.shards.manifest import UNFINISHED, index_name
 from scoresteer.datamodules.shards.remote import files_under, glob
 from scoresteer.datamodules.shards.requests import Absent
+from scoresteer.datamodules.sources.items import SPLITS
+from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.errors import UserError
 
 MAX_SHARDS = 10**6

@@ -1,6 +1,5 @@
 """The description of a dataset, and the index that places each sample's members in the shards."""
 
-import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -63,11 +62,6 @@ class Manifest(BaseModel):
     @classmethod
     def _printable(cls, classes: list[str]) -> list[str]:
         return [printable(name) for name in classes]
-
-
-def key_of(*parts: object) -> str:
-    """A short hash of primitives."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def index_name(split: str) -> str:

@@ -9,9 +9,10 @@ from pathlib import Path
 from filelock import FileLock
 from fsspec import AbstractFileSystem
 
-from scoresteer.datamodules.samples import cached
+from scoresteer import cache
+from scoresteer.cache import key_of
 from scoresteer.datamodules.shards.locations import is_remote, shown
-from scoresteer.datamodules.shards.manifest import Shard, key_of
+from scoresteer.datamodules.shards.manifest import Shard
 from scoresteer.datamodules.shards.remote import THREADS
 from scoresteer.datamodules.shards.requests import CutShort, request
 from scoresteer.datamodules.shards.storage import LocalStorage, Span, truncated
@@ -21,7 +22,7 @@ from scoresteer.files import atomic, cache_dir
 
 # A page is stored as blocks with a checksum each, so that a small read checks little more than it takes.
 BLOCK = 4096
-STORED_BLOCK = BLOCK + cached.SEAL_BYTES
+STORED_BLOCK = BLOCK + cache.SEAL_BYTES
 
 
 class RemoteStorage:
@@ -80,7 +81,7 @@ class RemoteStorage:
         except OSError:  # Evicted; on NFS, perhaps while it was open.
             return None
         # A damaged block is left out, and so makes the result too short.
-        data = b"".join(cached.unsealed(block) or b"" for block in _cut(stored, STORED_BLOCK))
+        data = b"".join(cache.unsealed(block) or b"" for block in _cut(stored, STORED_BLOCK))
         return data[skipped : skipped + length] if len(data) >= skipped + length else None
 
     def _fetch(self, shard: int, page: int) -> bytes:
@@ -110,7 +111,7 @@ class RemoteStorage:
         return data[start:end]
 
     def _store(self, shard: int, first: int, data: bytes) -> None:
-        pages = [b"".join(map(cached.sealed, _cut(page, BLOCK))) for page in _cut(data, self.page)]
+        pages = [b"".join(map(cache.sealed, _cut(page, BLOCK))) for page in _cut(data, self.page)]
         self._make_room(sum(map(len, pages)))
         for page, stored in enumerate(pages, first):
             with atomic(self._path(shard, page)) as file:
@@ -120,10 +121,10 @@ class RemoteStorage:
         """Enter `size` more bytes in the ledger. Without a sound ledger, the pages are counted again."""
         ledger = self.folder / "used"
         with FileLock(self.folder / "used.lock"):
-            used = int(cached.read(ledger) or self.bound)
+            used = int(cache.read(ledger) or self.bound)
             if used + size > self.bound:
                 used = self._evict(0.8 * self.bound - size)
-            ledger.write_bytes(cached.sealed(b"%d" % (used + size)))
+            ledger.write_bytes(cache.sealed(b"%d" % (used + size)))
 
     def _evict(self, target: float) -> int:
         """Remove the oldest pages until `target` bytes are left, and return the bytes left."""

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from scoresteer.datamodules.samples import cached
-from scoresteer.datamodules.samples.bad import MAX_MEMBER_BYTES, BadSample, check_size
 from scoresteer.datamodules.samples.images import pixels_of, raw_header
 from scoresteer.datamodules.samples.outliers import check_magnitude
+from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.unreadable import MAX_MEMBER_BYTES, BadSample, check_size
 from scoresteer.datamodules.shards.catalog import Catalog
 from scoresteer.datamodules.shards.integrity import compare_labels
 from scoresteer.datamodules.shards.locations import shown
 from scoresteer.datamodules.shards.manifest import MANIFEST, PICTURES
 from scoresteer.datamodules.shards.pages import open_storage
-from scoresteer.datamodules.shards.parsing import parse
+from scoresteer.datamodules.shards.scanning import forget_scans
 from scoresteer.errors import Damaged, UserError
 from scoresteer.terminal import printable
 
@@ -64,7 +64,7 @@ class Reader:
         self.storage.forget(number)
         remedy = "Copy or pack the dataset again."
         if not self.catalog.packed:
-            cached.forget_scans(shard)
+            forget_scans(shard)
             (self.catalog.folder / MANIFEST).unlink(missing_ok=True)
             remedy = "Put the old one back, or start again to index this one."
         return Damaged(f"The shard {shown(shard.name)} has other labels than its index. {remedy}")

@@ -3,24 +3,28 @@
 import hashlib
 import io
 import json
+import shutil
 import tarfile
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO, Self
 
 import numpy as np
 from fsspec import AbstractFileSystem
 
-from scoresteer.datamodules.pack.sources.trees import is_litter
-from scoresteer.datamodules.samples.bad import MAX_MEMBER_BYTES
+from scoresteer.cache import key_of
 from scoresteer.datamodules.samples.images import EXTENSIONS
 from scoresteer.datamodules.samples.labels import label_of
+from scoresteer.datamodules.samples.parsing import json_value
+from scoresteer.datamodules.samples.unreadable import MAX_MEMBER_BYTES
 from scoresteer.datamodules.shards.locations import is_http, shown
-from scoresteer.datamodules.shards.manifest import LABEL_MEMBER, PICTURES, index_type
-from scoresteer.datamodules.shards.parsing import json_value
+from scoresteer.datamodules.shards.manifest import LABEL_MEMBER, PICTURES, Shard, index_type
 from scoresteer.datamodules.shards.requests import CutShort, request
 from scoresteer.datamodules.shards.storage import truncated
+from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.errors import UserError
+from scoresteer.files import cache_dir
 from scoresteer.settings.data import Fields
 from scoresteer.terminal import printable
 
@@ -47,6 +51,15 @@ class Scan:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             labels, digest, extensions, imageless = json.loads(arrays["about"].item())
             return cls(arrays["rows"], labels, digest, set(extensions), imageless)
+
+
+def scans_of(shard: Shard) -> Path:
+    """Return the folder for what indexing found in one of other people's shards."""
+    return cache_dir("scans") / key_of(shard)
+
+
+def forget_scans(shard: Shard) -> None:
+    shutil.rmtree(scans_of(shard), ignore_errors=True)
 
 
 class _Hashed:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from scoresteer.datamodules.samples.bad import Budget
+from scoresteer.datamodules.samples.unreadable import Budget
 from scoresteer.datamodules.stream.order import samples_at
 from scoresteer.datamodules.stream.workers import prefetch
 from scoresteer.diffusion.randomness import Randomness

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from scoresteer.adapters import Adapter
     from scoresteer.datamodules.prompts import Prompts
-    from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+    from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
     from scoresteer.steering.sweep import Sweep
 
 
@@ -99,8 +99,8 @@ class FinetuningTask(LoRATask):
 
     def _prompts(self) -> Prompts:
         """Return the DataModule of a config that names a file of prompts, or no data at all."""
+        from scoresteer.cache import key_of
         from scoresteer.datamodules.prompts import Prompts, read_prompts
-        from scoresteer.datamodules.shards.manifest import key_of
 
         base = self.network_base
         path = self.data_settings.path

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from scoresteer.callbacks.grid import GuidanceGrid
     from scoresteer.datamodules.prompts import Prompts
-    from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+    from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
     from scoresteer.diffusion.denoiser import Denoiser
     from scoresteer.lightning_modules.objective import Objective
     from scoresteer.records.run import Run

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from scoresteer.datamodules.pack.sources.items import Item, Source
 from scoresteer.datamodules.samples.labels import label_of
 from scoresteer.datamodules.shards.manifest import PICTURES
+from scoresteer.datamodules.sources.items import Item, Source
 from scoresteer.errors import UserError, suggest
 from scoresteer.terminal import printable
 

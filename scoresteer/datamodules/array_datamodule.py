@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from scoresteer.datamodules.pack.sources.arrays import conditions_of, read_numpy
-from scoresteer.datamodules.samples.bad import Budget
+from scoresteer.cache import key_of
+from scoresteer.datamodules.data_info import DataInfo
 from scoresteer.datamodules.samples.labels import class_indices, sorted_classes
 from scoresteer.datamodules.samples.outliers import refuse_outliers
-from scoresteer.datamodules.shards.info import DataInfo
-from scoresteer.datamodules.shards.manifest import key_of
+from scoresteer.datamodules.samples.unreadable import Budget
+from scoresteer.datamodules.sources.arrays import conditions_of, read_numpy
 from scoresteer.datamodules.stream.batches import Batch
-from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Data
 from scoresteer.terminal import printable

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from scoresteer.datamodules.samples.bad import BadSample, check_size
 from scoresteer.datamodules.samples.images import Decoded, decode
+from scoresteer.datamodules.samples.unreadable import BadSample, check_size
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "validation"

@@ -12,11 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scoresteer.datamodules.pack.sources.arrays import _pixels
-from scoresteer.datamodules.pack.sources.items import File, load
-from scoresteer.datamodules.pack.sources.opening import open_source
-from scoresteer.datamodules.samples import cached
-from scoresteer.datamodules.samples.bad import BadSample
+from scoresteer import cache
 from scoresteer.datamodules.samples.images import fit
 from scoresteer.datamodules.samples.labels import (
     CLASSES_FILE,
@@ -26,6 +22,10 @@ from scoresteer.datamodules.samples.labels import (
     sorted_classes,
 )
 from scoresteer.datamodules.samples.npz import Archive, Rows
+from scoresteer.datamodules.samples.unreadable import BadSample
+from scoresteer.datamodules.sources.arrays import _pixels
+from scoresteer.datamodules.sources.items import File, load
+from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.terminal import printable
@@ -83,13 +83,13 @@ class ImageSet:
         states = ((file, Path(file).stat()) for file in self.files)
         stamp = repr([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states] + [self.count])
         path = cache_dir("contents") / hashlib.sha256(stamp.encode()).hexdigest()
-        contents = cached.read(path)
+        contents = cache.read(path)
         if contents is None:
             sha = hashlib.sha256()
             for _, part in self._each(_digest, range(self.count)):
                 sha.update(part)
             contents = sha.digest()
-            cached.write(path, contents)
+            cache.write(path, contents)
         described = [contents.hex(), self.image_shape, self.classes, self.labels.tolist()]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
 

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scoresteer.datamodules.pack.sources.arrays import idx_source, numpy_source
-from scoresteer.datamodules.pack.sources.folders import is_image, tree_source
-from scoresteer.datamodules.pack.sources.items import File, Source
-from scoresteer.datamodules.pack.sources.shards import shard_source
-from scoresteer.datamodules.pack.sources.tables import TABLES, table_items
-from scoresteer.datamodules.pack.sources.trees import beside, folder_tree, tar_tree, zip_tree
-from scoresteer.datamodules.samples.bad import BadSample
 from scoresteer.datamodules.samples.labels import CLASSES_FILE, read_classes
+from scoresteer.datamodules.samples.unreadable import BadSample
+from scoresteer.datamodules.sources.arrays import idx_source, numpy_source
+from scoresteer.datamodules.sources.folders import is_image, tree_source
+from scoresteer.datamodules.sources.items import File, Source
+from scoresteer.datamodules.sources.shards import shard_source
+from scoresteer.datamodules.sources.tables import TABLES, table_items
+from scoresteer.datamodules.sources.trees import beside, folder_tree, tar_tree, zip_tree
 from scoresteer.errors import UserError
 
 log = logging.getLogger(__name__)

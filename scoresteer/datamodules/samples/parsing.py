@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from scoresteer.datamodules.samples.bad import BadSample
+from scoresteer.datamodules.samples.unreadable import BadSample
 
 
 def json_value(data: bytes, key: str) -> Any:

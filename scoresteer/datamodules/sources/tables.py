@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from scoresteer.datamodules.pack.sources.items import SPLITS, File, Item
 from scoresteer.datamodules.samples.labels import label_of, text_of
+from scoresteer.datamodules.sources.items import SPLITS, File, Item
 from scoresteer.errors import UserError, suggest
 from scoresteer.terminal import printable
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from scoresteer.datamodules.samples import cached
-from scoresteer.datamodules.samples.bad import BadSample
+from scoresteer import cache
+from scoresteer.cache import key_of
 from scoresteer.datamodules.samples.images import decode
 from scoresteer.datamodules.samples.labels import CLASSES_FILE, class_indices, parse_classes, sorted_classes
-from scoresteer.datamodules.samples.progress import progress
+from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.datamodules.shards.catalog import Catalog, open_packed
 from scoresteer.datamodules.shards.integrity import CHEAP_BYTES
 from scoresteer.datamodules.shards.listing import find_shards
@@ -30,13 +31,12 @@ from scoresteer.datamodules.shards.manifest import (
     class_counts,
     index_name,
     index_type,
-    key_of,
     roles_of,
 )
-from scoresteer.datamodules.shards.parsing import parse
 from scoresteer.datamodules.shards.reader import Reader
 from scoresteer.datamodules.shards.remote import describe, heads, read_beside
-from scoresteer.datamodules.shards.scanning import ROLES, Scan, member_and_key, scan
+from scoresteer.datamodules.shards.scanning import ROLES, Scan, member_and_key, scan, scans_of
+from scoresteer.datamodules.stream.progress import progress
 from scoresteer.datamodules.stream.workers import prefetch
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
@@ -69,7 +69,7 @@ def open_dataset(path: str, settings: Data) -> Catalog:
         stored = manifest.model_copy(
             update={"splits": {name: Split(count=s.count, shards=[]) for name, s in manifest.splits.items()}}
         )
-        cached.write(folder / MANIFEST, stored.model_dump_json().encode())
+        cache.write(folder / MANIFEST, stored.model_dump_json().encode())
     return Catalog(shown(location), manifest, folder, packed=False)
 
 
@@ -86,8 +86,8 @@ def _identified(names: list[str]) -> list[Shard]:
 
 def _cached(location: str, splits: dict[str, list[Shard]], folder: Path) -> Catalog | None:
     """Return the catalog that is in `folder`, or None if any of its files is absent or damaged."""
-    stored = cached.read(folder / MANIFEST)
-    if stored is None or not all(cached.is_sound(folder / index_name(split)) for split in splits):
+    stored = cache.read(folder / MANIFEST)
+    if stored is None or not all(cache.is_sound(folder / index_name(split)) for split in splits):
         return None
     manifest = Manifest.model_validate_json(stored)
     for split, shards in splits.items():
@@ -103,12 +103,12 @@ def _classes_beside(shard: str) -> list[str] | None:
 def _scan(shards: list[Shard], fields: Fields, number: int) -> Scan:
     """Return one shard's scan. Each is kept, so that a failure or a changed shard costs that shard alone."""
     shard = shards[number]
-    path = cached.scans_of(shard) / key_of(VERSION, fields)
-    stored = cached.read(path)
+    path = scans_of(shard) / key_of(VERSION, fields)
+    stored = cache.read(path)
     if stored:
         return Scan.from_bytes(stored)
     found = scan(shard.name, shard.bytes, fields)
-    cached.write(path, found.to_bytes())
+    cache.write(path, found.to_bytes())
     return found
 
 
@@ -133,7 +133,7 @@ def _index(
     for split, index in indexes.items():
         file = io.BytesIO()
         np.save(file, index)
-        cached.write(folder / index_name(split), file.getvalue())
+        cache.write(folder / index_name(split), file.getvalue())
     return Manifest(
         splits={split: Split(count=len(indexes[split]), shards=shards) for split, shards in splits.items()},
         classes=classes,

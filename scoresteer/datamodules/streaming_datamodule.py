@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from pytorch_lightning import LightningDataModule
 
-from scoresteer.datamodules.samples.bad import Budget
-from scoresteer.datamodules.shards.info import DataInfo
+from scoresteer.datamodules.data_info import DataInfo
+from scoresteer.datamodules.samples.unreadable import Budget
 from scoresteer.datamodules.stream.batches import Batch, Samples, Stream, TrainingBatches, ValidationBatches
 from scoresteer.errors import UserError
 from scoresteer.host import cores

@@ -3,8 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from scoresteer.cache import key_of
 from scoresteer.datamodules.shards.catalog import Catalog
-from scoresteer.datamodules.shards.manifest import key_of
 from scoresteer.datamodules.shards.reader import Shapes
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from scoresteer.datamodules.pack.sources.items import File, Item, Source
-from scoresteer.datamodules.samples.bad import BadSample
-from scoresteer.datamodules.shards.foreign import open_dataset
+from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.unreadable import BadSample
+from scoresteer.datamodules.shards.indexing import open_dataset
 from scoresteer.datamodules.shards.manifest import PICTURES, roles_of
-from scoresteer.datamodules.shards.parsing import parse
 from scoresteer.datamodules.shards.reader import Reader
+from scoresteer.datamodules.sources.items import File, Item, Source
 from scoresteer.errors import UserError
 from scoresteer.settings.data import Data, Fields
 from scoresteer.terminal import printable

@@ -5,11 +5,11 @@ import unicodedata
 from functools import partial
 from pathlib import Path
 
-from scoresteer.datamodules.pack.sources.items import SPLITS, File, Item, Source
-from scoresteer.datamodules.pack.sources.tables import TABLES, table_items
-from scoresteer.datamodules.pack.sources.trees import Tree, beside
 from scoresteer.datamodules.samples.images import EXTENSIONS
 from scoresteer.datamodules.samples.labels import CLASSES_FILE, parse_classes
+from scoresteer.datamodules.sources.items import SPLITS, File, Item, Source
+from scoresteer.datamodules.sources.tables import TABLES, table_items
+from scoresteer.datamodules.sources.trees import Tree, beside
 from scoresteer.errors import UserError
 from scoresteer.terminal import printable
 

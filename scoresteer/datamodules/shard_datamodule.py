@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scoresteer.datamodules.samples.bad import Budget
+from scoresteer.datamodules.data_info import condition_shapes, sample_shapes, summarise
 from scoresteer.datamodules.samples.labels import class_indices
-from scoresteer.datamodules.shards.foreign import open_dataset
-from scoresteer.datamodules.shards.info import condition_shapes, sample_shapes, summarise
+from scoresteer.datamodules.samples.unreadable import Budget
+from scoresteer.datamodules.shards.indexing import open_dataset
 from scoresteer.datamodules.shards.reader import Reader, Shapes
 from scoresteer.datamodules.stream.batches import Batch, tensors
-from scoresteer.datamodules.stream.datamodule import StreamingDataModule
+from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.networks.autoencoder import Autoencoder

@@ -1,6 +1,6 @@
 """Files in the cache. Each ends in a checksum, so that a cut or damaged one counts as absent."""
 
-import shutil
+import hashlib
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -8,11 +8,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from scoresteer.datamodules.shards.manifest import Shard, key_of
 from scoresteer.files import atomic, cache_dir
 
 SEAL_BYTES = 4
 _START = 1  # From zlib's own 0, a file of four NULs would be sound.
+
+
+def key_of(*parts: object) -> str:
+    """A short hash of primitives."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def _seal(checksum: int) -> bytes:
@@ -69,12 +73,3 @@ def once(key: str, check: Callable[[], None]) -> None:
             check()
             with suppress(OSError):
                 passed.touch()
-
-
-def scans_of(shard: Shard) -> Path:
-    """Return the folder for what indexing found in one of other people's shards."""
-    return cache_dir("scans") / key_of(shard)
-
-
-def forget_scans(shard: Shard) -> None:
-    shutil.rmtree(scans_of(shard), ignore_errors=True)

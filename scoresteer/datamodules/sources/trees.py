@@ -12,8 +12,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from scoresteer.datamodules.pack.sources.items import File
-from scoresteer.datamodules.samples.bad import MAX_MEMBER_BYTES
+from scoresteer.datamodules.samples.unreadable import MAX_MEMBER_BYTES
+from scoresteer.datamodules.sources.items import File
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.terminal import printable
