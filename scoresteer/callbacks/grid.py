@@ -9,9 +9,9 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import WandbLogger
 
+from scoresteer.callbacks.grid_logging import grid_figures, log_grid
 from scoresteer.callbacks.preemption import vote
 from scoresteer.callbacks.step import EachStep
-from scoresteer.callbacks.wandb import grid_figures, log_grid
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.drawing import Variants

@@ -15,7 +15,6 @@ from scoresteer import ranks
 from scoresteer.errors import UserError, require
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
 from scoresteer.evaluation.data import RealData
-from scoresteer.evaluation.inception import Fused
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import from_pixels
 
@@ -80,11 +79,10 @@ class Inception(Features):
                 f"Could not load the Inception weights from {weights or 'their download'} ({reason}). Set "
                 f"evaluation.weights (--weights) to a copy of {URL_INCEPTION_V3}, or choose other features."
             ) from error
-        self.digest = digest(self.state_dict())  # of the weights as published, before they are fused
-        self.network = Fused(self.network)
+        self.network.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network(images)
+        return self.network(images.expand(-1, 3, -1, -1))
 
 
 class DINOv2(Features):

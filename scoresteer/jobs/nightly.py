@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from scoresteer import ranks
-from scoresteer.callbacks.wandb import Mirror, grid_figures, log_grid, mirrored
+from scoresteer.callbacks.grid_logging import grid_figures, log_grid
+from scoresteer.callbacks.wandb import Mirror, mirrored
 from scoresteer.errors import Damaged, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report.page import write_report
