@@ -23,11 +23,10 @@ from scoresteer.evaluation.reference import reference
 from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.models.data import open_data
 from scoresteer.models.loading import open_model
-from scoresteer.models.steering import sweep_of
+from scoresteer.models.steering import steerings, sweep_of
 from scoresteer.pixels import to_pixels
 from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.evaluation import Sampling
-from scoresteer.settings.steering import Steering
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CLASSIFIER, REWARD = {"method": "classifier", "guide": "classifier"}, {"reward": "predictor"}
@@ -78,9 +77,9 @@ def draw(
     """Images of these labels, the denoiser's calls for each, and the seconds of processor time in all."""
     opened, calls = open_model(folder / ("base" if method else "conditional"), None, DEVICE), []
     paths = {key: str(folder / value) for key, value in (method or {}).items() if key in ("guide", "reward")}
-    sweep = sweep_of(
-        opened, Steering(**method | paths) if method else None, Sampling(**{"steps": 16} | sampling), DEVICE
-    )
+    options = {key: value for key, value in (method or {}).items() if key not in ("method", *paths)}
+    [how] = steerings(method["method"] if method else None, options=options, **paths)
+    sweep = sweep_of(opened, how, Sampling(**{"steps": 16} | sampling), DEVICE)
     opened.model.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
     start, batches = time.process_time(), torch.arange(len(label)).split(fitting_batch(opened.model))
     images = torch.cat([to_pixels(sweep.generate(scale, index, label[index])).cpu() for index in batches])

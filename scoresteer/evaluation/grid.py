@@ -25,7 +25,6 @@ from scoresteer.evaluation.search import next_size, survivors
 from scoresteer.networks.identity import model_digest
 from scoresteer.records.result import Cell, Point, Protocol, Result
 from scoresteer.settings.evaluation import Evaluation, no_such_average
-from scoresteer.settings.steering import METHODS
 from scoresteer.steering.sweep import Sweep
 
 MOST_CELLS = 1000
@@ -101,11 +100,10 @@ class Grid:
         return list(self.settings.scales) if sweep.only is None else [sweep.only]
 
     def _axes(self, sweep: Sweep, variants: Variants | None) -> dict[str, Any]:
-        settings, kept, name = self.settings, variants.lengths if variants else (), sweep.method["name"]
+        settings, kept = self.settings, variants.lengths if variants else ()
         if settings.strengths != (1.0,) and not adapted_in(sweep.model):
             raise UserError("This model has no adapter, so leave out the strengths.")
-        method = METHODS.get("doob" if name == "learned-h" else name)
-        if settings.intervals and (sweep.only is not None or (method and "interval" not in method.options)):
+        if settings.intervals and (sweep.only is not None or not sweep.has_interval):
             raise UserError("This model's guidance has no interval, so leave out the intervals.")
         lengths = sorted(kept) if settings.ema_lengths == "all" else settings.ema_lengths
         for length in set(lengths) - set(kept):

@@ -16,13 +16,12 @@ from scoresteer.evaluation.report.page import check_report_is_ours, write_report
 from scoresteer.models.data import open_shards
 from scoresteer.models.loading import Opened
 from scoresteer.models.stacks import open_stack
-from scoresteer.models.steering import sweep_of
+from scoresteer.models.steering import Steering, sweep_of
 from scoresteer.networks.own import makes_arrays
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Evaluation
-from scoresteer.settings.steering import Steering
 
 
 def evaluate_model(

@@ -23,14 +23,13 @@ from scoresteer.files import write_json
 from scoresteer.jobs.sample_files import SHEET, SUMMARY, as_npz, as_pngs, check_unused, claimed
 from scoresteer.models.loading import Opened
 from scoresteer.models.stacks import PICTURES, open_stack, read_pictures
-from scoresteer.models.steering import sweep_of
+from scoresteer.models.steering import Steering, sweep_of
 from scoresteer.networks.identity import model_digest
 from scoresteer.networks.own import makes_arrays
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import to_pixels
 from scoresteer.records.result import Point
 from scoresteer.settings.evaluation import Sampling
-from scoresteer.settings.steering import Steering
 from scoresteer.steering.population import pooled
 from scoresteer.steering.sweep import Sweep
 

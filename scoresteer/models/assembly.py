@@ -8,8 +8,8 @@ from scoresteer import ranks
 from scoresteer.datamodules.prompts import Prompts
 from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
 from scoresteer.models import bases, pins
+from scoresteer.models.guides import open_reward
 from scoresteer.models.loading import CPU, Opened, build_model, open_base
-from scoresteer.models.steering import open_reward
 from scoresteer.models.tasks import task_of
 from scoresteer.models.tasks.task import Base, Task
 from scoresteer.records.run import Run

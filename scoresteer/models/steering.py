@@ -1,48 +1,223 @@
-"""From a method's name and options to the sweep that `sample` runs and `evaluate` scores."""
+"""From the methods that a user names to the sweeps that `sample` runs and `evaluate` scores."""
 
-import hashlib
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import nn
 
-from scoresteer import ranks, steering
+from scoresteer import ranks, trusted
 from scoresteer.adapters.adapted import adapted_in
-from scoresteer.errors import UserError
-from scoresteer.models.loading import Opened, as_denoiser, open_model, open_on_every_rank
-from scoresteer.networks.identity import code_digest, model_digest
-from scoresteer.networks.predictor import LogH, Predictor
+from scoresteer.errors import UserError, suggest
+from scoresteer.models.guides import GuideSource, RewardSource, guide_identity, open_guide, open_reward
+from scoresteer.models.loading import Opened, as_denoiser
+from scoresteer.networks.identity import code_digest, short_hash
 from scoresteer.settings.evaluation import Sampling
-from scoresteer.settings.steering import Steering, reward_parts
-from scoresteer.steering.methods import steered_sweep
-from scoresteer.steering.reward import Reward
+from scoresteer.settings.section import Section
+from scoresteer.settings.steering import DEFAULT_METHOD, METHODS
+from scoresteer.steering.method import Method
+from scoresteer.steering.methods import method_sweep, recorded, registered
+from scoresteer.steering.rule import RESERVED, Rule, rule_method
 from scoresteer.steering.sweep import Sweep
 
-
-def open_reward(name: str, device: torch.device) -> Reward:
-    """What `load_reward` reads, or the likelihood under a trained predictor."""
-    if ":" in name or name == "jpeg" or not Path(name).expanduser().exists():
-        return steering.load_reward(name).to(device)
-    if name.endswith(".py"):
-        raise UserError(f"Name the function too: {name}:function.")
-    return steering.Likelihood(_guide(open_model(name, None, device).model, name, "predictor"))
+MethodSource = str | Rule  # a registered name, "file.py:Class", or a callable (base, scale) -> Denoiser
 
 
-def _guide(model: Any, name: str, task: str) -> Any:
-    found = "dsm" if not isinstance(model, Predictor) else "classifier" if model.schedule else "predictor"
-    found = "learned-h" if isinstance(model, LogH) else found
-    if found != task:
+@dataclass(frozen=True)
+class Steering:
+    """One method, with its options and with the reward or the guide that it needs."""
+
+    label: str
+    """Its name in tables and plots, unique among the methods that were given together."""
+    method: Method
+    options: Section
+    identity: Mapping[str, object]
+    """What results record of its code, beside its name and options."""
+    reusable: bool = True
+    """Whether stored figures may be kept. Code that is given in Python can change unseen."""
+    reward: RewardSource | None = None
+    guide: GuideSource | None = None
+
+    @property
+    def is_own(self) -> bool:
+        """Whether this is the model's own guidance, which its config's evaluation settings are about."""
+        return self.method.build is None
+
+    @property
+    def scales(self) -> tuple[float, ...] | None:
+        """The default grid, or None for that of the model's config."""
+        return self.method.scales
+
+    @property
+    def sampler(self) -> str | None:
+        """The only sampler that it works with, if there is one."""
+        return self.method.sampler(self.options)
+
+    @property
+    def has_interval(self) -> bool:
+        return self.method.has_interval
+
+    def sampling_settings(self, given: Mapping[str, object]) -> dict[str, object]:
+        """Return the `given` keys of `Sampling` with those that the method implies, or refuse a conflict."""
+        if self.is_own:
+            return dict(given)
+        if self.sampler and given.get("sampler", self.sampler) != self.sampler:
+            raise UserError(
+                f"--method {self.label} always samples by {self.sampler}, so leave out --sampler."
+            )
+        if given.get("interval") not in (None, "all") and not self.has_interval:
+            raise UserError(f"--method {self.label} has no interval, so leave out --interval.")
+        implied: dict[str, object] = {"interval": None}  # a run's own interval is that of its own guidance
+        if self.sampler:
+            implied["sampler"] = self.sampler
+        return {**implied, **given}
+
+    def grid_settings(self, given: Mapping[str, object]) -> dict[str, object]:
+        """Return the `given` keys of `Evaluation` with those that the method implies, its scales included."""
+        implied: dict[str, object] = {} if self.is_own else {"intervals": ()}
+        if self.scales:
+            implied["scales"] = self.scales
+        return implied | self.sampling_settings(given)
+
+
+def steerings(
+    methods: Sequence[MethodSource] | MethodSource | None = None,
+    reward: RewardSource | None = None,
+    guide: GuideSource | None = None,
+    options: Mapping[str, object] | None = None,
+) -> list[Steering]:
+    """Return each method with the options, reward and guide that it takes. Every rank must call it.
+
+    Args:
+        methods: Each is a registered name, "file.py:Class", or a class or callable (base, scale) -> Denoiser.
+            A file that is named here is trusted and run. With none, it is the model's own guidance.
+        reward: A reward's name as `--reward` takes it, or a function of a batch of samples.
+        guide: The run, checkpoint or export of a guide, or the network itself.
+        options: Each goes to every method that has it. Values may be text, as on the command line.
+    """
+    options = options or {}
+    sources = [methods] if isinstance(methods, str) or callable(methods) else list(methods or ())
+    if not sources:
+        if reward is not None or guide is not None or options:
+            raise UserError(
+                f"--reward, --guide and --option need a --method. Choose from: {', '.join(METHODS)}."
+            )
+        sources = [DEFAULT_METHOD]
+    for k, source in enumerate(sources):
+        if source in sources[:k]:
+            raise UserError(f"--method {source} is given twice. Give each method once.")
+
+    found = _with_unique_labels([_find(source) for source in sources])
+    # A method that takes either prefers the guide, unless the guide was given for another method.
+    guide_is_spare = not any(each.method.guide for each in found)
+    prefers_guide = guide is not None and (guide_is_spare or reward is None)
+    chosen = []
+    for each in found:
+        if prefers_guide and each.method.with_guide:
+            each = replace(each, method=each.method.with_guide)
+        chosen.append(each)
+    _check_needs(chosen, reward, guide)
+    _check_options(chosen, options)
+    return [_completed(each, reward, guide, options) for each in chosen]
+
+
+def _find(source: MethodSource) -> Steering:
+    """Return the method alone, with no options yet."""
+    if not isinstance(source, str):
+        return _from_python(source)
+    if trusted.is_code(source):
+        return _from_file(source)
+    if source.endswith(".py"):
+        raise UserError(f"Name the class too: {source}:Class.")
+    return Steering(source, registered(source), Section(), {"by": None})
+
+
+def _from_file(code: str) -> Steering:
+    own_digest = ranks.leading(lambda: trusted.trust(code))
+    digest = ranks.first(lambda: own_digest)  # all ranks run the same copy, even if the file is being edited
+    rule = trusted.load(code, digest)
+    path, name = trusted.parts(code)
+    identity = {"by": f"{path.name}:{name}", "digest": short_hash(digest, code_digest(rule))}
+    return Steering(name, rule_method(rule, name), Section(), identity)
+
+
+def _from_python(rule: Rule) -> Steering:
+    if isinstance(rule, nn.Module) or not callable(rule):
         raise UserError(
-            f"{name} was trained as `{found}`, and this method needs a `{task}`. Train that preset."
+            "A method is a name, file.py:Class, or a class or function that takes (base, scale); "
+            f"got a {type(rule).__name__} object."
         )
-    return model
+    method = rule_method(rule)
+    bound = rule.keywords if isinstance(rule, partial) else {}
+    values = {key: recorded(value) for key, value in bound.items()}
+    label = method.name
+    if values:
+        label += f"({', '.join(f'{key}={value}' for key, value in values.items())})"
+    declared = {key: value for key, value in values.items() if key not in RESERVED}
+    return Steering(label, method, Section(), declared | {"by": label}, reusable=False)
+
+
+def _with_unique_labels(found: list[Steering]) -> list[Steering]:
+    """Number the methods that share a label. Results record it too, so that theirs stay apart."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for each in found:
+        seen[each.label] += 1
+        if seen[each.label] > 1:
+            label = f"{each.label} {seen[each.label]}"
+            each = replace(each, label=label, identity={**each.identity, "by": label})
+        unique.append(each)
+    return unique
+
+
+def _named(chosen: list[Steering]) -> str:
+    return " or ".join(f"--method {each.label}" for each in chosen)
+
+
+def _check_needs(chosen: list[Steering], reward: RewardSource | None, guide: GuideSource | None) -> None:
+    for each in chosen:
+        if each.method.guide and guide is None:
+            raise UserError(f"--method {each.label} needs --guide.")
+        if each.method.needs_reward and reward is None:
+            needed = "--guide or --reward" if each.method.with_guide else "--reward"
+            raise UserError(f"--method {each.label} needs {needed}.")
+    if guide is not None and not any(each.method.guide for each in chosen):
+        raise UserError(f"--guide has no effect on {_named(chosen)}, so leave it out.")
+    if reward is not None and not any(each.method.needs_reward for each in chosen):
+        beside = " beside --guide" if guide is not None else ""
+        raise UserError(f"--reward has no effect on {_named(chosen)}{beside}, so leave it out.")
+
+
+def _check_options(chosen: list[Steering], options: Mapping[str, object]) -> None:
+    names = list(dict.fromkeys(key for each in chosen for key in each.method.option_names))
+    for key in options:
+        if key not in names:
+            remedy = suggest(key, names) if names else "Leave it out."
+            raise UserError(f"The option {key} has no effect on {_named(chosen)}. {remedy}")
+
+
+def _completed(
+    steering: Steering, reward: RewardSource | None, guide: GuideSource | None, options: Mapping[str, object]
+) -> Steering:
+    method = steering.method
+    values = {key: value for key, value in options.items() if key in method.option_names}
+    for key in method.option_names:
+        if method.options.model_fields[key].is_required() and key not in values:
+            raise UserError(f"--method {steering.label} needs --option {key}=VALUE.")
+    return replace(
+        steering,
+        options=method.options(**values),
+        reward=reward if method.needs_reward else None,
+        guide=guide if method.guide else None,
+    )
 
 
 def sweep_of(opened: Opened, how: Steering | None, settings: Sampling, device: torch.device) -> Sweep:
-    """The model's own guidance, or else the method asked for. Every rank must call it."""
-    sweep = opened.sweep(settings) if how is None else _steered(opened, how, settings, device)
+    """Return the model under this method, or for None under its own guidance. Every rank must call it."""
+    sweep = opened.sweep(settings) if how is None or how.is_own else _steered(opened, how, settings, device)
     adapted = adapted_in(sweep.model)
     if adapted and adapted.origin:
         return replace(sweep, method=sweep.method | {"adapters": adapted.origin})
@@ -50,27 +225,29 @@ def sweep_of(opened: Opened, how: Steering | None, settings: Sampling, device: t
 
 
 def _steered(opened: Opened, how: Steering, settings: Sampling, device: torch.device) -> Sweep:
-    base, guide = as_denoiser(opened.model, "MODEL"), None
-    if how.guide:
-        task = {"autoguidance": "dsm", "universal": "predictor", "doob": "learned-h"}.get(
-            how.method, how.method
-        )
-        guide = _guide(open_on_every_rank(how.guide, None, device).model, how.guide, task)
-    else:
-        guide = ranks.leading(lambda: open_reward(str(how.reward), device))
-    sweep = steered_sweep(base, guide, how, settings)
-    return replace(sweep, method=sweep.method | _identity(how, guide))
+    base = as_denoiser(opened.model, "MODEL")
+    guide = _open_needed(how, device)
+    sweep = method_sweep(how.method, base, guide, how.options, settings)
+    sweep = replace(sweep, method={**sweep.method, **how.identity}, reusable=how.reusable)
+
+    if guide is not None:
+        source = how.reward if how.guide is None else how.guide
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        identity = guide_identity(name, guide, is_reward=how.guide is None)
+        sweep = replace(sweep, method={**sweep.method, **identity}, reusable=name is not None)
+
+    own = opened.sweep(settings)
+    if how.scales is None:
+        sweep = replace(sweep, usual=own.usual)
+    if how.method.needs_null and own.only is not None:
+        sweep = replace(sweep, only=own.only, usual=own.only)
+    return sweep
 
 
-def _identity(how: Steering, guide: nn.Module) -> dict[str, str]:
-    """The guide's name and a hash of its weights and files, so that no result outlives a change to them."""
-    before, words, after = reward_parts(str(how.reward or how.guide))
-    sha = hashlib.sha256(model_digest(guide).encode())
-    if isinstance(guide, Reward):
-        sha.update(code_digest(guide.function).encode())
-    for path in (Path(word).expanduser() for word in words if how.reward):
-        sha.update(path.read_bytes() if path.is_file() else b"")
-    return {
-        "by": before + ",".join(Path(word).name for word in words) + after,
-        "digest": sha.hexdigest()[:16],
-    }
+def _open_needed(how: Steering, device: torch.device) -> nn.Module | None:
+    """Return the guide or the reward that the method needs, if any."""
+    if how.guide is not None and how.method.guide:
+        return open_guide(how.guide, how.method.guide, device)
+    if how.reward is not None:
+        return ranks.leading(partial(open_reward, how.reward, device))
+    return None

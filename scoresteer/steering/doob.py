@@ -1,9 +1,12 @@
-"""Doob's h-transform (Doob, 1957; Denker et al., 2024), for a known or a learned h."""
+"""Doob's h-transform (Doob, 1957; Denker et al., 2024), for a known, a learned or an estimated h."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition, take
@@ -12,10 +15,14 @@ from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, pri
 from scoresteer.diffusion.solvers import SDE
 from scoresteer.errors import UserError
 from scoresteer.networks.predictor import LogH
-from scoresteer.steering.gradient import GradientGuidance, differentiate
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.steering import tilt
+from scoresteer.steering.gradient import GradientGuidance, Ramp, differentiate
 from scoresteer.steering.guide import Guide, check_partner
 from scoresteer.steering.likelihood import chosen
+from scoresteer.steering.method import GuideKind, Method, Sampler
 from scoresteer.steering.population import Result, check_counts, in_chunks, log_mean_exp, populations
+from scoresteer.steering.rollouts import doob_monte_carlo
 
 
 class Doob(GradientGuidance):
@@ -26,14 +33,21 @@ class Doob(GradientGuidance):
     """
 
     def __init__(
-        self, base: Denoiser, log_h: Callable[..., Tensor], scale: float = 1.0, **options: Any
+        self,
+        base: Denoiser,
+        log_h: Callable[..., Tensor],
+        scale: float = 1.0,
+        *,
+        interval: tuple[float, float] | None = None,
+        ramp: Ramp = "constant",
+        normalize: bool = False,
     ) -> None:
         owner = getattr(log_h, "__self__", log_h)
         check_partner(base, owner, "h")
         if isinstance(log_h, LogH):
             log_h = _Learned(log_h)
         guide = log_h if isinstance(log_h, Guide) else Guide(log_h, getattr(owner, "classes", ()))
-        super().__init__(base, guide, scale, **options)
+        super().__init__(base, guide, scale, interval, ramp, normalize)
 
     def log_h(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         return self.guide.call(condition, x, t)
@@ -90,3 +104,43 @@ def doob(
         y = take(pool.condition, slice(None, None, starts))
         samples.append(integrate(model, x, times, y, SDE(model.schedule), pool.randomness))
     return Result(torch.cat(samples), log_mean_exp(torch.cat(weights)).item())
+
+
+class Options(tilt.TiltOptions):
+    starts: tilt.Count = 8
+    """Candidates for each sample's starting noise, chosen among in proportion to h."""
+    rollouts: tilt.Count = 64
+    """Candidates at each step when a reward is given, each with one rollout that estimates its h."""
+    rollout_steps: Annotated[int, Field(ge=1, le=10_000)] = 6
+    """The most steps of a rollout."""
+
+
+def _build_learned(model: Denoiser, log_h: LogH, options: Options, settings: Sampling) -> Sampler:
+    base = options.base(model)
+    transform: Callable[..., Result] = partial(doob, base, log_h, starts=options.starts)
+
+    def draw(scale: float, **request: object) -> Result:
+        return transform(scale=scale, **request)
+
+    return tilt.weighing(Doob(base, log_h), draw, settings)
+
+
+_BY_ROLLOUTS = Method(
+    name="doob",
+    convention=tilt.CONVENTION,
+    build=partial(tilt.tilting, doob_monte_carlo),
+    options=Options,
+    scales=tilt.SCALES,
+    needs_reward=True,
+    sampler=lambda options: "sde",
+)
+_BY_LEARNED_H = replace(
+    _BY_ROLLOUTS,
+    name="learned-h",
+    convention="s + scale grad log h: 0 is the base, 1 is the tilt that h was trained for",
+    build=_build_learned,
+    fixed_options=("label", "event", "rollouts", "rollout_steps"),
+    needs_reward=False,
+    guide=GuideKind("learned-h", lambda guide: isinstance(guide, LogH)),
+)
+METHOD = replace(_BY_ROLLOUTS, with_guide=_BY_LEARNED_H)

@@ -1,13 +1,17 @@
-"""Importance resampling (Rubin, 1987) and best-of-N (Stiennon et al., 2020), of finished samples."""
+"""Importance resampling of finished samples (Rubin, 1987)."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import Request, sample
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.steering import tilt
 from scoresteer.steering.guide import Steered
+from scoresteer.steering.method import Method, Sampler
 from scoresteer.steering.population import (
     Result,
     check_counts,
@@ -16,7 +20,7 @@ from scoresteer.steering.population import (
     populations,
     rewards,
 )
-from scoresteer.steering.reward import RewardLike, as_reward
+from scoresteer.steering.reward import Reward, RewardLike, as_reward
 
 
 @torch.no_grad()
@@ -55,11 +59,20 @@ def importance(
     return Result(torch.cat(samples), log_z.item(), ess.item())
 
 
-def best_of_n(
-    denoiser: Denoiser, reward: RewardLike, particles: int, n: int | Tensor, seed: int = 0, **options: object
-) -> Result:
-    """Each sample is the best of `particles`. Its KL from the base is at most log N - (N - 1) / N.
+class Options(tilt.TiltOptions):
+    particles: tilt.Count = 16
+    """Size of the population from which each sample is chosen."""
 
-    It samples no exponential tilt, and `log_z` is that of temperature 1. The options are `importance`'s.
-    """
-    return importance(denoiser, reward, 1.0, n, seed, particles=particles, greedy=True, **options)  # type: ignore[arg-type]
+
+def _build(model: Denoiser, reward: Reward, options: Options, settings: Sampling) -> Sampler:
+    return tilt.tilting(partial(importance, sampler=settings.sampler), model, reward, options, settings)
+
+
+METHOD = Method(
+    name="importance",
+    convention=tilt.CONVENTION,
+    build=_build,
+    options=Options,
+    scales=tilt.SCALES,
+    needs_reward=True,
+)

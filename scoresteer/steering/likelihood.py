@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 from scoresteer.errors import UserError
+from scoresteer.networks.predictor import Predictor
+from scoresteer.steering.method import GuideKind
 from scoresteer.steering.reward import Reward
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # (predictions, targets) -> (B,)
+
+CLEAN_PREDICTOR = GuideKind(
+    "predictor", lambda guide: isinstance(guide, Predictor) and guide.schedule is None
+)
 
 
 def chosen(values: Tensor, label: Tensor) -> Tensor:

@@ -1,112 +1,70 @@
-"""From a method's name and options to its sweep."""
+"""Looking a method up in the registry, and putting it on a model."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+import importlib
+import math
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from scoresteer import steering
-from scoresteer.diffusion.conditions import Condition
-from scoresteer.diffusion.denoiser import Denoiser, class_indices
-from scoresteer.errors import UserError
-from scoresteer.networks.predictor import LogH, Predictor
+from scoresteer.diffusion.denoiser import Denoiser
+from scoresteer.errors import UserError, suggest
 from scoresteer.settings.evaluation import Sampling
-from scoresteer.settings.steering import METHODS, Steering
-from scoresteer.steering.guide import Steered
-from scoresteer.steering.reward import Aimed, as_event, as_reward
-from scoresteer.steering.sweep import Sweep, guided_by
+from scoresteer.settings.section import Section
+from scoresteer.settings.steering import METHODS
+from scoresteer.steering.method import Method
+from scoresteer.steering.sweep import Sweep
 
-TILT = "p(x) exp(scale r(x)): the scale is 1 / temperature, and 0 is the base"
-CONVENTIONS = {
-    "autoguidance": "guide + scale (model - guide): 1 is the model",
-    "classifier": "s + scale grad log c(y | x_t): 0 is unconditional, 1 is conditional",
-    "universal": "s - scale grad loss: 0 is the base",
-    "reward-gradient": "s + scale grad r: 0 is the base",
-    "best-of-n": "the best of N samples: the scale is N, and 1 is the base",
-    "learned-h": "s + scale grad log h: 0 is the base, 1 is the tilt that h was trained for",
-}
-HOTTEST = 1e30  # the temperature at scale 0: rewards vanish, and events still hold
+PLAIN_VALUES = (bool, int, float, str, type(None))
+
+
+def registered(name: str) -> Method:
+    """Return the built-in method of this name."""
+    if name not in METHODS:
+        raise UserError(f"Unknown method {name!r}. {suggest(name, METHODS)} Or give file.py:Class.")
+    return importlib.import_module(f"scoresteer.steering.{name.replace('-', '_')}").METHOD
+
+
+def method_sweep(
+    method: Method, base: Denoiser, guide: nn.Module | None, options: Section, settings: Sampling
+) -> Sweep:
+    """Return the base under this method. `guide` is the reward or the network that the method needs."""
+    assert method.build is not None
+    model, generate, results = method.build(base, guide, options, settings)
+    values = {key: recorded(value) for key, value in options}
+    usual = method.scales[:2][-1] if method.scales else 1.0
+    return Sweep(
+        model=model,
+        generate=generate,
+        conditions=model.conditions,
+        classes=model.classes,
+        method={"name": method.name, **values, "interval": settings.interval},
+        convention=method.convention,
+        usual=usual,
+        results=results,
+        reusable=True,
+        has_interval=method.has_interval,
+        neutral_scale=method.neutral_scale,
+    )
 
 
 def guide_sweep(method: str, base: Denoiser, guide: nn.Module, settings: Sampling) -> Sweep:
     """Return the base, steered by a guide that was trained for this method, with the default options."""
-    if (needed := METHODS[method].sampler) not in (None, settings.sampler):
-        raise UserError(f"This guide always samples by {needed}, not by {settings.sampler}.")
-    return steered_sweep(base, guide, Steering.model_validate({"method": method, "guide": "own"}), settings)
+    declared = registered(method)
+    declared = declared.with_guide or declared
+    options = declared.options()
+    sampler = declared.sampler(options)
+    if sampler not in (None, settings.sampler):
+        raise UserError(f"This guide always samples by {sampler}, not by {settings.sampler}.")
+    return method_sweep(declared, base, guide, options, settings)
 
 
-def steered_sweep(base: Denoiser, guide: Any, how: Steering, settings: Sampling) -> Sweep:
-    """`guide` is the reward or the network that the method needs."""
-    if how.cfg is not None:
-        if not base.conditions:
-            raise UserError("The option cfg needs a conditional model.")
-        base = steering.CFG(base, how.cfg)
-    if isinstance(guide, Predictor) and guide.schedule is None:
-        guide = steering.Likelihood(guide)
-    if how.label is not None:
-        if guide.field != "label":
-            raise UserError(f"The reward {guide.name} takes no label, so leave out the option label.")
-        guide = as_reward(Aimed(guide, int(class_indices([how.label], guide.classes or base.classes))))
-    guide = as_event(guide) if how.event else guide
-
-    results: list[steering.Result] = []
-    if "interval" in METHODS[how.method].options:
-        model, generate = _by_guidance(base, guide, how, settings)
-    else:
-        model = steering.Doob(base, guide) if isinstance(guide, LogH) else Steered(base, guide)
-        generate = partial(_by_weights, base, guide, how, settings, results)
-    name = "learned-h" if isinstance(guide, LogH) else how.method
-    options = how.pick("label", "cfg", *METHODS[how.method].options) | {"interval": settings.interval}
-    sweep = Sweep(
-        model,
-        generate,
-        model.conditions,
-        model.classes,
-        {"name": name} | options,
-        CONVENTIONS.get(name, TILT),
-    )
-    return replace(sweep, usual=METHODS[how.method].scales[1], results=results, reusable=True)
-
-
-def _by_guidance(base: Denoiser, guide: Any, how: Steering, settings: Sampling) -> tuple[Denoiser, Any]:
-    kinds: dict[str, Callable[..., Denoiser]] = {
-        "autoguidance": steering.Autoguidance,
-        "classifier": steering.ClassifierGuidance,
-        "universal": steering.UniversalGuidance,
-        "reward-gradient": steering.RewardGuidance,
-    }
-    options = how.pick(*set(METHODS[how.method].options) - {"repeats"})
-    guided = partial(kinds[how.method], base, guide, interval=settings.interval, **options)
-    solver = partial(steering.Recurrent, repeats=how.repeats) if how.repeats > 1 else None
-    return guided(1.0), guided_by(guided, settings, solver)
-
-
-def _by_weights(
-    base: Denoiser,
-    guide: Any,
-    how: Steering,
-    settings: Sampling,
-    results: list[steering.Result],
-    scale: float,
-    index: Tensor,
-    condition: Condition,
-) -> Tensor:
-    shared: dict[str, Any] = {"n": index, "condition": condition} | settings.model_dump(
-        include={"seed", "steps", "batch_size"}
-    )
-    shared |= {} if METHODS[how.method].sampler else {"sampler": settings.sampler}
-    if isinstance(guide, LogH):
-        result = steering.doob(base, guide, scale=scale, starts=how.starts, **shared)
-    elif how.method == "best-of-n":
-        if scale < 1 or scale % 1:
-            raise UserError(f"The scale of best-of-n is N, a whole number from 1; got {scale:g}.")
-        result = steering.best_of_n(base, guide, int(scale), **shared)
-    else:
-        method = getattr(steering, "doob_monte_carlo" if how.method == "doob" else how.method)
-        options = how.pick(*set(METHODS[how.method].options) - {"event"})
-        result = method(base, guide, 1 / scale if scale else HOTTEST, **shared, **options)
-    results.append(replace(result, samples=torch.empty(len(index), 0)))
-    return result.samples
+def recorded(value: object) -> object:
+    """Return an option's value in a form that JSON can hold. Other objects go by their name or type."""
+    if isinstance(value, list | tuple):
+        return [recorded(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): recorded(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, PLAIN_VALUES):
+        return value
+    return getattr(value, "__name__", type(value).__name__)

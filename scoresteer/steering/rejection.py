@@ -1,8 +1,11 @@
 """Rejection sampling (von Neumann, 1951) of finished samples."""
 
 import math
+from functools import partial
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import take
@@ -10,9 +13,12 @@ from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.sampling import Request, fitting_batch, sample
 from scoresteer.errors import UserError
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.steering import tilt
 from scoresteer.steering.guide import Steered
+from scoresteer.steering.method import Method, Sampler
 from scoresteer.steering.population import Result, check_counts, repeat, request, rewards
-from scoresteer.steering.reward import RewardLike, as_reward
+from scoresteer.steering.reward import Reward, RewardLike, as_reward
 
 
 @torch.no_grad()
@@ -76,3 +82,24 @@ def _check_budget(accepted: int, tried: int, n: int, budget: int) -> None:
             f"{outcome} {tried} proposals passed, and {n} samples are wanted within budget={budget} "
             "proposals each. Check the event or the bound, raise the budget or the temperature, or use smc."
         )
+
+
+class Options(tilt.TiltOptions):
+    bound: float | None = None
+    """The most that the reward can be. Events and built-in rewards know their own."""
+    budget: Annotated[int, Field(ge=1, le=10**9)] = 1000
+    """The most proposals per sample, on average."""
+
+
+def _build(model: Denoiser, reward: Reward, options: Options, settings: Sampling) -> Sampler:
+    return tilt.tilting(partial(rejection, sampler=settings.sampler), model, reward, options, settings)
+
+
+METHOD = Method(
+    name="rejection",
+    convention=tilt.CONVENTION,
+    build=_build,
+    options=Options,
+    scales=tilt.SCALES,
+    needs_reward=True,
+)

@@ -1,12 +1,19 @@
 """Sequential Monte Carlo along the reverse SDE (Wu et al., 2023; Singhal et al., 2025)."""
 
+from functools import partial
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import Request, integrate, prior
 from scoresteer.errors import UserError, suggest
+from scoresteer.settings.section import NonNegative
+from scoresteer.settings.training import Fraction
+from scoresteer.steering import tilt
 from scoresteer.steering.guide import Steered
+from scoresteer.steering.method import Method
 from scoresteer.steering.particles import Particles
 from scoresteer.steering.population import (
     Result,
@@ -60,3 +67,25 @@ def smc(
         figures.append(solver.figures())
     log_z, *sizes = torch.cat(figures, 1)
     return Result(torch.cat(samples), log_mean_exp(log_z).item(), *(size.mean().item() for size in sizes))
+
+
+class Options(tilt.TiltOptions):
+    particles: tilt.Count = 16
+    """Size of the population from which each sample is chosen."""
+    proposal: Literal["base", "guided"] = "base"
+    """`guided` moves particles along the reward's gradient; `base` needs none."""
+    tempering: NonNegative = 2.0
+    """On the way, the reward counts by (1 - u) to this power."""
+    threshold: Fraction = 0.5
+    """Resample when the effective sample size falls below this share of the particles."""
+
+
+METHOD = Method(
+    name="smc",
+    convention=tilt.CONVENTION,
+    build=partial(tilt.tilting, smc),
+    options=Options,
+    scales=tilt.SCALES,
+    needs_reward=True,
+    sampler=lambda options: "sde",
+)

@@ -1,55 +1,82 @@
-"""A way of generating with one strength left open: what `sample` runs and the grid varies."""
+"""A way of generating with the scale left open: what `sample` runs and the grid varies."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.diffusion.sampling import sample
-from scoresteer.records.result import CFG_CONVENTION
+from scoresteer.diffusion.schedules import Schedule
+from scoresteer.diffusion.solvers import Solver
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.cfg import CFG
+from scoresteer.steering.cfg import METHOD as CFG_METHOD
+from scoresteer.steering.method import Generate
 from scoresteer.steering.population import Result
-
-Generate = Callable[[float, Tensor, Condition], Tensor]  # (strength, sample indices, condition) -> samples
 
 
 @dataclass(frozen=True)
 class Sweep:
-    model: Denoiser  # decodes the samples; its weights are recorded with each result
+    """A model under one guidance method, ready to generate at any scale."""
+
+    model: Denoiser
+    """It decodes the samples, and a hash of its weights is recorded with each result."""
     generate: Generate
-    conditions: tuple[str, ...]  # the fields of the condition that `generate` wants, such as ("label",)
-    classes: Sequence[str]  # the names of its labels
-    method: dict[str, Any]  # the name, and every option or other network that changes the samples
-    convention: str  # what the strength means
-    only: float | None = None  # the one strength worth trying, if it has no effect
-    usual: float = 1.0  # the strength to use until a grid has found the best
-    results: Sequence[Result] = ()  # what `generate` has learned so far, for methods that estimate Z
-    # Whether `model` and `method` tell all that decides the samples, so that stored figures may stand in for
-    # new ones. Code that is made up in Python can change unseen.
+    conditions: tuple[str, ...]
+    """The fields of the condition that `generate` takes, such as ("label",)."""
+    classes: Sequence[str]
+    """The names of its labels."""
+    method: dict[str, object]
+    """The method's name, and every option or other network that changes the samples."""
+    convention: str
+    """What the scale means."""
+    only: float | None = None
+    """The one scale worth trying, if the model cannot be guided."""
+    usual: float = 1.0
+    """The scale to use until a grid has found the best."""
+    results: Sequence[Result] = ()
+    """What `generate` has learned so far, for methods that estimate Z."""
     reusable: bool = False
+    """Whether `model` and `method` tell all that decides the samples, so that stored figures may be kept.
+
+    Code that is given in Python can change unseen.
+    """
+    has_interval: bool = True
+    """Whether guidance can be limited to an interval of noise levels."""
+    neutral_scale: float | None = None
+    """The scale at which an interval changes nothing."""
 
 
-def guided_by(guide: Callable[[float], Denoiser], settings: Sampling, solver: Any = None) -> Generate:
-    """Plain sampling from the denoiser that `guide` makes for each strength."""
-    return lambda strength, index, condition: sample(
-        guide(strength),
-        index,
-        condition,
-        settings.steps,
-        settings.seed,
-        solver or settings.sampler,
-        settings.batch_size,
-    )
+def guided_by(
+    guide: Callable[[float], Denoiser],
+    settings: Sampling,
+    solver: Callable[[Schedule], Solver] | None = None,
+) -> Generate:
+    """Return plain sampling from the denoiser `guide(scale)`, by `solver` or else the settings' sampler."""
+
+    def generate(scale: float, index: Tensor, condition: Condition) -> Tensor:
+        sampler = solver or settings.sampler
+        return sample(
+            guide(scale), index, condition, settings.steps, settings.seed, sampler, settings.batch_size
+        )
+
+    return generate
 
 
 def cfg_sweep(model: Denoiser, settings: Sampling) -> Sweep:
-    """Classifier-free guidance, over its scale."""
-    generate = guided_by(lambda scale: CFG(model, scale, settings.interval), settings)
-    method = {"name": "cfg", "interval": settings.interval}
-    only = None if model.conditions else 1.0
-    usual = next((part.usual_scale for part in model.modules() if isinstance(part, NetworkDenoiser)), 1.0)
-    return Sweep(model, generate, model.conditions, model.classes, method, CFG_CONVENTION, only, usual)
+    """Return classifier-free guidance of the model, which is what most tasks give as their own guidance."""
+    networks = [part for part in model.modules() if isinstance(part, NetworkDenoiser)]
+    return Sweep(
+        model=model,
+        generate=guided_by(lambda scale: CFG(model, scale, settings.interval), settings),
+        conditions=model.conditions,
+        classes=model.classes,
+        method={"name": CFG_METHOD.name, "interval": settings.interval},
+        convention=CFG_METHOD.convention,
+        only=None if model.conditions else 1.0,
+        usual=networks[0].usual_scale if networks else 1.0,
+        has_interval=CFG_METHOD.has_interval,
+        neutral_scale=CFG_METHOD.neutral_scale,
+    )

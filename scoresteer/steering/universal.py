@@ -1,17 +1,20 @@
-"""Universal guidance (Bansal et al., 2023): forward and backward guidance, and self-recurrence."""
+"""Universal guidance (Bansal et al., 2023): forward and backward guidance by a predictor or a reward."""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Annotated
 
-from torch import Tensor
+from pydantic import Field
+from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser
-from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.schedules import Schedule
-from scoresteer.diffusion.solvers import Denoise, Euler
 from scoresteer.errors import UserError
-from scoresteer.steering.gradient import differentiate
+from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.section import Positive
+from scoresteer.steering.gradient import GradientOptions, Ramp, differentiate, following
+from scoresteer.steering.likelihood import CLEAN_PREDICTOR
+from scoresteer.steering.method import Method, Sampler
 from scoresteer.steering.reward import RewardLike
 from scoresteer.steering.reward_gradient import RewardGuidance
 
@@ -21,6 +24,7 @@ class UniversalGuidance(RewardGuidance):
 
     Backward guidance also moves D itself, by `backward_steps` of gradient descent on the loss at
     `backward_rate`. Those call the predictor alone. For self-recurrence, sample with `Recurrent`.
+    The other arguments are those of `RewardGuidance`.
     """
 
     def __init__(
@@ -30,18 +34,22 @@ class UniversalGuidance(RewardGuidance):
         scale: float = 1.0,
         backward_steps: int = 0,
         backward_rate: float = 0.1,
-        **options: Any,
+        *,
+        interval: tuple[float, float] | None = None,
+        ramp: Ramp = "constant",
+        normalize: bool = False,
     ) -> None:
-        super().__init__(base, reward, scale, **options)
+        super().__init__(base, reward, scale, interval, ramp=ramp, normalize=normalize)
         if backward_steps < 0 or not 0 < backward_rate < math.inf:
             raise UserError("backward_steps should be at least 0, and backward_rate above 0.")
-        self.backward_steps, self.backward_rate = backward_steps, backward_rate
+        self.backward_steps = backward_steps
+        self.backward_rate = backward_rate
 
     def ascent(self, x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
         clean, gradient = super().ascent(x, t, condition)
         for _ in range(self.backward_steps):
-            *_, step = differentiate(self._of_clean, clean, t, condition, f"The reward {self.guide.name}")
-            clean = clean + self.backward_rate * step
+            derivative = differentiate(self._of_clean, clean, t, condition, f"The reward {self.guide.name}")
+            clean = clean + self.backward_rate * derivative.gradient
         return clean, gradient
 
     def _of_clean(self, clean: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
@@ -51,22 +59,25 @@ class UniversalGuidance(RewardGuidance):
         return self.scale == 0 and self.backward_steps == 0
 
 
-class Recurrent(Euler):
-    """Takes each DDIM step `repeats` times, and diffuses x_s back to time t in between.
+class Options(GradientOptions):
+    backward_steps: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """Backward guidance: steps of gradient descent on the clean estimate."""
+    backward_rate: Positive = 0.1
+    """The size of those steps."""
 
-    Use it as `sample(..., sampler=functools.partial(Recurrent, repeats=3))`.
-    """
 
-    def __init__(self, schedule: Schedule, repeats: int = 2) -> None:
-        super().__init__(schedule)
-        if repeats < 1:
-            raise UserError(f"repeats={repeats}: it should be at least 1.")
-        self.repeats = repeats
+def _build(model: Denoiser, guide: nn.Module, options: Options, settings: Sampling) -> Sampler:
+    return following(UniversalGuidance, model, options.reward(guide, model), options, settings)
 
-    def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
-        (alpha_t, sigma_t), (alpha_s, sigma_s) = self.schedule(t), self.schedule(s)
-        deviation = (sigma_t**2 - (alpha_t / alpha_s * sigma_s) ** 2).sqrt()
-        for k in range(self.repeats - 1):
-            x = super().step(denoise, x, t, s, randomness)
-            x = alpha_t / alpha_s * x + deviation * randomness.fork("recur", k).normal(x.shape[1:])
-        return super().step(denoise, x, t, s, randomness)
+
+_BY_PREDICTOR = Method(
+    name="universal",
+    convention="s - scale grad loss: 0 is the base",
+    build=_build,
+    options=Options,
+    scales=(0.5, 1, 2, 4),
+    guide=CLEAN_PREDICTOR,
+    sampler=Options.sampler,
+    has_interval=True,
+)
+METHOD = replace(_BY_PREDICTOR, guide=None, needs_reward=True, with_guide=_BY_PREDICTOR)

@@ -202,7 +202,7 @@ def test_learned_h_resumes_exactly_and_loads_without_running_its_reward(parts, t
     [
         ("--method smc", "needs --reward"),
         ("--reward jpeg", "need a --method"),
-        ("--method smcc --reward jpeg", "method='smcc'"),
+        ("--method smcc --reward jpeg", "Did you mean 'smc'"),
         ("--method smc --reward jpg", "Did you mean 'jpeg'"),
         ("--method smc --reward {rewards}:bleu", "Did you mean 'blue'"),
         ("--method smc --reward {rewards}", "Name the function"),

@@ -50,11 +50,14 @@ def evaluate(
 ) -> None:
     """Score a model at each cell of a grid. Options not given are those of the run's config."""
     changes = shared.given(Evaluation, locals() | _axes(steps, interval, ema))
-    how = shared.steering(locals(), changes)
+    options = shared.method_options(option)
     stack = stacked(adapter)
     with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.jobs.evaluation import evaluate_model
+            from scoresteer.models.steering import steerings
+        [how] = steerings(method, reward, guide, options)
+        changes = how.grid_settings(changes)
         result, run = evaluate_model(model, step, changes, data, out, layout.device, how, stack)
     if processes.rank() == 0:
         shared.show_result(result, run.report, json)

@@ -10,7 +10,7 @@ from scoresteer.errors import UserError
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Judging, Sampling
 from scoresteer.settings.section import Section
-from scoresteer.settings.steering import METHODS, Steering
+from scoresteer.settings.steering import METHODS
 
 
 def option(section: type[Section], key: str) -> Any:
@@ -41,11 +41,23 @@ Ema = Annotated[float | None, typer.Option(help="The length of the weight averag
 Features = Annotated[str | None, option(Judging, "features")]
 Weights = Annotated[str | None, option(Judging, "weights")]
 ReferenceSize = Annotated[int | None, option(Judging, "reference_size")]
-Method = Annotated[
-    str | None, typer.Option(help=f"Steer by one of: {', '.join(METHODS)}. The scale is its strength.")
+METHOD_HELP = (
+    f"Steer by one of: {', '.join(METHODS)}; or by your own file.py:Class. The scale is its strength."
+)
+Method = Annotated[str | None, typer.Option(help=METHOD_HELP)]
+Reward = Annotated[
+    str | None,
+    typer.Option(
+        help="file.py:function, a predictor's run, jpeg, classifier:MODEL, similarity:IMAGE or "
+        "inpaint:IMAGE,MASK."
+    ),
 ]
-Reward = Annotated[str | None, option(Steering, "reward")]
-Guide = Annotated[str | None, option(Steering, "guide")]
+Guide = Annotated[
+    str | None,
+    typer.Option(
+        help="The run, checkpoint or export of a classifier, a predictor, a learned h, or a weaker model."
+    ),
+]
 MethodOptions = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="An option of the method, such as particles=32.")
 ]
@@ -57,26 +69,15 @@ Adapters = Annotated[
 ]
 
 
-def steering(arguments: dict[str, Any], changes: dict[str, Any]) -> Steering | None:
-    """The method that the arguments ask for. `changes` gains the sampling settings that it implies."""
-    values = {key: arguments[key] for key in ("method", "reward", "guide") if arguments[key] is not None}
-    values |= dict(text.partition("=")[::2] for text in arguments["option"] or ())
-    if values in ({}, {"method": "cfg"}):
-        return None
-    if "method" not in values:
-        raise UserError(f"--reward, --guide and --option need a --method. Choose from: {', '.join(METHODS)}.")
-    how = Steering(**values)
-    method = METHODS[how.method]
-    sampler = "ddim" if how.repeats > 1 else method.sampler
-    if sampler and changes.setdefault("sampler", sampler) != sampler:
-        raise UserError(f"This method always samples by {sampler}, so leave out --sampler.")
-    # A run's own interval is that of its CFG.
-    if changes.setdefault("interval", None) and "interval" not in method.options:
-        raise UserError(f"--method {how.method} has no interval, so leave out --interval.")
-    if "scales" in arguments:
-        changes.setdefault("scales", method.scales)
-        changes.setdefault("intervals", ())
-    return how
+def method_options(words: list[str] | None) -> dict[str, str]:
+    """Return the value of each `--option KEY=VALUE` by its key."""
+    options = {}
+    for word in words or ():
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise UserError(f"--option {word}: write KEY=VALUE, such as particles=32.")
+        options[key] = value
+    return options
 
 
 def given(section: type[Section], arguments: dict[str, Any]) -> dict[str, Any]:

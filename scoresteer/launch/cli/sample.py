@@ -59,7 +59,7 @@ def sample(
 ) -> None:
     """Draw images from a model. What you leave open is taken from the best cell that was evaluated."""
     changes = shared.given(Sampling, locals())
-    how = shared.steering(locals(), changes)
+    options = shared.method_options(option)
     stack = adaptation.stacked(adapter)
     cell = {"scale": scale, "strength": strength and adaptation.checked(strength), "ema": ema}
     if scale is not None and not 0 <= scale < float("inf"):
@@ -67,6 +67,9 @@ def sample(
     with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.jobs.sampling import write_samples
+            from scoresteer.models.steering import steerings
+        [how] = steerings(method, reward, guide, options)
+        changes = how.sampling_settings(changes)
         asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
         asked |= {
             "control": control or [],
