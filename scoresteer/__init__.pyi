@@ -14,6 +14,12 @@ from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
 from .jobs.export import export as export
+from .launch.nightly import nightly as nightly
+from .launch.nightly import schedule_nightly as schedule_nightly
+from .launch.processes import distributed as distributed
+from .launch.slurm.submit import submit as submit
+from .launch.status import status as status
+from .launch.train import train as train
 from .lightning_modules.adaptation import Adaptation as Adaptation
 from .lightning_modules.adjoint import AdjointMatching as AdjointMatching
 from .lightning_modules.ddpo import DDPO as DDPO
@@ -21,4 +27,5 @@ from .lightning_modules.draft import DRaFT as DRaFT
 from .lightning_modules.dsm import ConditionalDSM as ConditionalDSM
 from .lightning_modules.objective import Objective as Objective
 from .models.load import load as load
+from .models.save import save as save
 from .trusted import trust as trust

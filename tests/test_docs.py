@@ -19,7 +19,7 @@ from webdataset import TarWriter
 import scoresteer as ss
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.launch.cli import app
-from scoresteer.launch.config import read_keys
+from scoresteer.launch.keys import read_keys
 from scoresteer.settings.model import UNet
 from tests.adapters.conftest import ddpm
 from tests.support import cli, tiny_vae, train

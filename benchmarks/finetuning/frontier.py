@@ -18,7 +18,8 @@ from benchmarks.finetuning.fashion import base
 from benchmarks.finetuning.reward_weighted import RewardWeighted
 from benchmarks.finetuning.rewards import brightness
 from scoresteer.adapters import Adapted, LoRA
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.models.data import open_data
 from scoresteer.records.reward_checks import Check
 

@@ -25,7 +25,8 @@ from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
 from scoresteer.diffusion import Randomness
 from scoresteer.diffusion.solvers import SOLVERS
 from scoresteer.evaluation.features import full_precision
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.models.loading import build_model, open_task
 from scoresteer.networks.hardware import resolve_precision
 from scoresteer.optim.muon import orthogonalise

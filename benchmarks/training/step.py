@@ -20,7 +20,8 @@ import torch.nn.functional as F
 from benchmarks.common import report, shards
 from scoresteer.jobs import training
 from scoresteer.launch import processes
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.optim.muon import Muon
 from scoresteer.records.run import Run
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.models import bases
 from scoresteer.models.card import adapter_notes, quoted
-from scoresteer.models.exports import new_folder, write_export
+from scoresteer.models.exports import Export, new_folder, write_export
 from scoresteer.models.loading import CPU, open_base, open_stored
 from scoresteer.models.stored import Stored, is_ours, read_stored
 from scoresteer.models.tasks import task_of
@@ -29,17 +29,6 @@ log = logging.getLogger(__name__)
 
 ORIGINS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file")
 SOLVING = {"steps", "sampler", "interval"}
-
-
-@dataclass(frozen=True)
-class Export:
-    """A folder that `export` wrote. It stands for its path wherever a model is named."""
-
-    path: Path
-    step: int
-
-    def __fspath__(self) -> str:
-        return str(self.path)
 
 
 def export(

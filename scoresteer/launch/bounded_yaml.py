@@ -1,7 +1,6 @@
 """Reading YAML within limits, since a small text can nest deeply or stand for a huge value by aliases."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
@@ -16,7 +15,7 @@ class NotYAML(UserError):
     """The text breaks YAML's rules."""
 
 
-def load_yaml(text: str | bytes, name: str) -> Any:
+def load_yaml(text: str | bytes, name: str) -> object:
     """Return the value of `text`, which messages call `name`. They repeat none of its values."""
     try:
         _check_limits(text, name)

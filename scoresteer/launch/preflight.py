@@ -8,7 +8,8 @@ from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.jobs.resume import check_trainable
 from scoresteer.launch import processes
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.launch.slurm import setup_lines
 from scoresteer.models.tasks import task_of
 from scoresteer.records import contents

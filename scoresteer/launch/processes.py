@@ -29,36 +29,55 @@ PARENT = "SCORESTEER_PARENT"  # in ranks that rank 0 started, its process id
 
 
 def rank() -> int:
-    """This process's rank, known before the ranks meet."""
-    return int(os.environ.get("RANK") or (os.environ["SLURM_PROCID"] if _srun_tasks() > 1 else 0))
+    """Return this process's rank, which is known before the ranks meet."""
+    if "RANK" in os.environ:
+        return int(os.environ["RANK"])
+    return int(os.environ["SLURM_PROCID"]) if _srun_tasks() > 1 else 0
+
+
+def launcher() -> str | None:
+    """Return what started this process as one of several ranks, if anything did."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return "torchrun"
+    return "srun" if _srun_tasks() > 1 else None
+
+
+def ranks_wanted(settings: Trainer) -> int:
+    """Return how many ranks the settings ask for on this machine, where no launcher decides."""
+    return max(1, _gpus(settings)) if settings.devices == "auto" else settings.devices
 
 
 @contextmanager
-def joined(settings: Trainer) -> Iterator[Layout]:
-    """Meet the other ranks. Counts that disagree with the launcher's are refused first: they would hang."""
-    children: list[subprocess.Popen[bytes]] = []
-    launcher = "torchrun" if "LOCAL_WORLD_SIZE" in os.environ else "srun" if _srun_tasks() > 1 else None
-    if launcher == "srun":
+def joined(settings: Trainer, is_command: bool = True) -> Iterator[Layout]:
+    """Meet the other ranks, starting them if no launcher has.
+
+    `is_command` says that the process is ours, and not a user's script: only then may it be run again for
+    each rank, and have its memory allocator and standard output changed.
+    """
+    started_by = launcher()
+    if started_by == "srun":
         _adopt_srun()
-    if launcher:
+    if started_by:
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        nodes = int(os.environ["WORLD_SIZE"]) // per_node
     else:
-        per_node = max(1, _gpus(settings)) if settings.devices == "auto" else settings.devices
-    nodes = int(os.environ["WORLD_SIZE"]) // per_node if launcher else 1
-    for key, actual, what in [("devices", per_node, "rank(s) per node"), ("num_nodes", nodes, "node(s)")]:
-        if (wanted := getattr(settings, key)) not in ("auto", actual):
-            raise UserError(
-                f"trainer.{key}={wanted}, but {launcher or 'this command, without srun,'} started "
-                f"{actual} {what}. Make them agree, or set trainer.{key}=auto."
-            )
+        with heavy_imports(is_command):
+            per_node = ranks_wanted(settings) if is_command else 1
+        nodes = 1
+    _check_counts(settings, nodes, per_node, started_by)
     _share_cores(per_node)
+    children: list[subprocess.Popen[bytes]] = []
     try:
-        if not launcher and per_node > 1:
+        if not started_by and per_node > 1:
             children = _start_ranks(per_node)
         if PARENT in os.environ:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD)
             threading.Thread(target=_follow_parent, daemon=True).start()
-        with _process_group(settings, nodes * per_node, per_node) as device:
+        with heavy_imports(is_command):
+            device = _device(settings, per_node)
+        if is_command:
+            _tune_process(device, nodes * per_node)
+        with _process_group(device, nodes * per_node):
             yield Layout(nodes, per_node, device)
         for child in children:
             child.wait()
@@ -67,44 +86,73 @@ def joined(settings: Trainer) -> Iterator[Layout]:
             child.kill()
 
 
+@contextmanager
+def distributed() -> Iterator["torch.device"]:
+    """Join the ranks that torchrun or srun started, and give this rank's device.
+
+    Inside it, `ss.evaluate`, `ss.score` and the other functions share their work among the ranks, all of
+    which must call them. In a lone process it does nothing.
+    """
+    with joined(Trainer(), is_command=False) as layout:
+        yield layout.device
+
+
+def _check_counts(settings: Trainer, nodes: int, per_node: int, started_by: str | None) -> None:
+    """Refuse counts that disagree with the launcher's, with which the ranks would wait for ever."""
+    for key, actual, what in [("devices", per_node, "rank(s) per node"), ("num_nodes", nodes, "node(s)")]:
+        wanted = getattr(settings, key)
+        if wanted not in ("auto", actual):
+            raise UserError(
+                f"trainer.{key}={wanted}, but {started_by or 'this command, without srun,'} started "
+                f"{actual} {what}. Make them agree, or set trainer.{key}=auto."
+            )
+
+
 def _gpus(settings: Trainer) -> int:
-    with heavy_imports():
-        import torch
+    import torch
+
     return 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
 
 
-@contextmanager
-def _process_group(settings: Trainer, world: int, per_node: int) -> Iterator["torch.device"]:
+def _device(settings: Trainer, per_node: int) -> "torch.device":
     gpus = _gpus(settings)
     import torch
-    import torch.distributed as dist
-
-    from scoresteer.networks.hardware import keep_freed_memory
 
     if gpus < per_node and (gpus or settings.accelerator in ("cuda", "gpu")):
         raise UserError(
             f"{per_node} rank(s) per node need as many GPUs, but this process sees {gpus}. Lower "
             "trainer.devices, or under SLURM ask with --gpus-per-node, so that each rank sees them all."
         )
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if gpus else torch.device("cpu")
-    if gpus:
-        torch.cuda.set_device(device)
-    else:
+    if not gpus:
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
+@contextmanager
+def _process_group(device: "torch.device", world: int) -> Iterator[None]:
+    import torch.distributed as dist
+
+    if world == 1 or dist.is_initialized():
+        yield
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _tune_process(device: "torch.device", world: int) -> None:
+    from scoresteer.networks.hardware import keep_freed_memory
+
+    if device.type == "cpu":
         keep_freed_memory()
-    if world > 1:
-        _keep_stdout_for_results()
-        dist.init_process_group("nccl" if gpus else "gloo")
-    yield device
-    if world > 1:
-        dist.barrier()
-        dist.destroy_process_group()
-
-
-def _keep_stdout_for_results() -> None:
-    """Send what C libraries print to stderr. In torch 2.9 and 2.10, gloo's greetings would spoil --json."""
-    if sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+    # Send what C libraries print to stderr. In torch 2.9 and 2.10, gloo's greetings would spoil --json.
+    stdout = sys.__stdout__
+    if world > 1 and stdout is not None and sys.stdout is stdout:
+        stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=stdout.encoding)
         os.dup2(2, 1)
 
 
@@ -121,8 +169,11 @@ def _srun_tasks() -> int:
 
 
 def _adopt_srun() -> None:
-    env, nodes = os.environ, int(os.environ["SLURM_STEP_NUM_NODES"])
-    if "," in (spread := env["SLURM_STEP_TASKS_PER_NODE"]):
+    """Set torchrun's variables from srun's."""
+    env = os.environ
+    nodes = int(env["SLURM_STEP_NUM_NODES"])
+    spread = env["SLURM_STEP_TASKS_PER_NODE"]
+    if "," in spread:
         raise UserError(f"srun spread its tasks unevenly over the nodes ({spread}). Use --ntasks-per-node.")
     env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], GROUP_RANK=env["SLURM_NODEID"])
     env.update(WORLD_SIZE=str(_srun_tasks()), LOCAL_WORLD_SIZE=str(_srun_tasks() // nodes))
@@ -142,7 +193,8 @@ def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:
     os.environ.update(
         RANK="0", LOCAL_RANK="0", GROUP_RANK="0", WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
     )
-    command, env = [sys.executable, *sys.orig_argv[1:]], {**os.environ, PARENT: str(os.getpid())}
+    command = [sys.executable, *sys.orig_argv[1:]]
+    env = {**os.environ, PARENT: str(os.getpid())}
     # A new rank inherits this block, which holds stop signals back until it has its handlers.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)
     children = [

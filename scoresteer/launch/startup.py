@@ -6,8 +6,14 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def heavy_imports() -> Iterator[None]:
-    """Large packages make a million lasting objects. Keep the garbage collector from rescanning them."""
+def heavy_imports(is_command: bool = True) -> Iterator[None]:
+    """Keep the garbage collector from rescanning the million lasting objects that large packages make.
+
+    In a user's own process it does nothing, since their objects too would never be collected.
+    """
+    if not is_command:
+        yield
+        return
     gc.disable()
     try:
         yield

@@ -17,18 +17,20 @@ COPY = "base.pt"  # in a run, where its base's checkpoint cannot be linked to
 
 
 def _kept(run: Run, step: int) -> Path:
-    """A hard link to a checkpoint that something was adapted from. It outlasts the run's pruning."""
+    """Return the path of the link to a checkpoint that something was adapted from."""
     return run.path / "adapted" / run.checkpoint(step).name
 
 
 def source(config: Config) -> tuple[str, int | None]:
-    """The name and step under which the pinned base opens."""
-    run, step = Run(str(config.base)), config.base_step
-    if step is None or not run.identity.exists():
-        return str(config.base), None
+    """Return the name and the step under which the pinned base opens."""
+    name = str(config.base)
+    run = Run(name)
+    step = config.base_step
+    if step is None or not run.exists():
+        return name, None
     if step not in run.checkpoints() and _kept(run, step).exists():
         return str(_kept(run, step)), None
-    return str(config.base), step
+    return name, step
 
 
 def verify(config: Config, base: nn.Module, name: str | None) -> None:
@@ -68,14 +70,19 @@ def pinned(config: Config, run: Run, base: nn.Module, origin: Run | None, step: 
     return config.model_copy(update=changes)
 
 
-def _keep(base: Run, step: int, copy: Path) -> Path:
-    """Where the checkpoint stays: in its run, by a link, or in `copy` if that folder takes none."""
-    checkpoint, link = base.checkpoint(step), _kept(base, step)
+def link(base: Run, step: int) -> bool:
+    """Keep the run's checkpoint from pruning by a hard link, and return whether its folder allowed that."""
+    kept = _kept(base, step)
     with suppress(OSError):
-        link.parent.mkdir(exist_ok=True)
-        link.hardlink_to(checkpoint)
-    if link.exists() and filecmp.cmp(link, checkpoint):
+        kept.parent.mkdir(exist_ok=True)
+        kept.hardlink_to(base.checkpoint(step))
+    return kept.exists() and filecmp.cmp(kept, base.checkpoint(step))
+
+
+def _keep(base: Run, step: int, copy: Path) -> Path:
+    """Return where the checkpoint stays: in its own run by a link, or else in `copy`."""
+    if link(base, step):
         return base.path
-    with checkpoint.open("rb") as original, atomic(copy) as file:
+    with base.checkpoint(step).open("rb") as original, atomic(copy) as file:
         shutil.copyfileobj(original, file)
     return copy

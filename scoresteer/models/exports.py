@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from scoresteer import trusted
@@ -18,6 +18,17 @@ from scoresteer.settings.config import Config
 
 # They describe the owner's machines and code, and loading needs none of them.
 PRIVATE = {"data", "reward", "slurm", "wandb", "nightly", "checkpoint", "trainer", "objective", "task_digest"}
+
+
+@dataclass(frozen=True)
+class Export:
+    """A folder that `export` or `save` wrote. It stands for its path wherever a model is named."""
+
+    path: Path
+    step: int
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 @contextmanager

@@ -70,6 +70,7 @@ class Config(Section):
         return _with_value(self, key, value)
 
     def check_batch(self, ranks: int) -> None:
+        """Refuse a batch size that does not divide among the ranks and the accumulation steps."""
         if self.data:
             self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
 
@@ -88,10 +89,13 @@ def _with_value(section: S, key: str, value: object) -> S:
     )
 
 
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
     """Return nested sections as dotted keys."""
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
-        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and key != SECRET else {key: value}
+        if isinstance(value, dict) and key != SECRET:
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
     return flat

@@ -13,7 +13,7 @@ MOST_NODES, MOST_PER_NODE = 100_000, 1024
 PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
-def _seconds(duration: Any) -> Any:
+def _seconds(duration: object) -> object:
     if isinstance(duration, dict):
         try:
             return timedelta(**duration).total_seconds()

@@ -1,8 +1,8 @@
 """Settings of the denoiser, and the description from which one is built."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from scoresteer.settings.section import Digest, Section
 from scoresteer.terminal import printable
@@ -80,9 +80,8 @@ class UNet(Section):
 
     @model_validator(mode="after")
     def _levels_exist(self) -> Self:
-        if self.attention != UNet.model_fields["attention"].default and max(self.attention, default=0) >= len(
-            self.widths
-        ):
+        is_default = self.attention == UNet.model_fields["attention"].default
+        if not is_default and max(self.attention, default=0) >= len(self.widths):
             raise ValueError(
                 f"attention={list(self.attention)} names a level past the last, {len(self.widths) - 1}."
             )
@@ -96,7 +95,7 @@ class Architecture(Section):
     unet: UNet = UNet()
     network: str | None = None
     """file.py:Class, a network of your own in place of the backbone. Training runs the file."""
-    arguments: dict[str, Any] = Field(default_factory=dict)
+    arguments: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments of that class, such as model.arguments.width=256."""
     digest: Digest | None = None
     """The hash of that class's file. Training fills it in."""
@@ -125,8 +124,8 @@ class Signature(Section):
     spread: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, info: Any) -> Self:
-        """The signature for a data module's `info`."""
+    def of(cls, info: object) -> Self:
+        """Return the signature for a data module's `info`."""
         return cls(**{name: getattr(info, name) for name in cls.model_fields})
 
     def fits(self, other: Self) -> bool:
@@ -139,6 +138,6 @@ class Signature(Section):
         return self.classes if "label" in self.conditions else ()
 
     def sizes(self) -> dict[str, int]:
-        """The class count, vector length and text width, for the conditions in use."""
+        """Return the class count, vector length and text width, for the conditions in use."""
         sizes = {"label": len(self.classes), "vector": self.vector_dim, "text": self.text_dim}
         return {name: size for name, size in sizes.items() if name in self.conditions}

@@ -1,8 +1,9 @@
 """The base of every settings section, and its error messages."""
 
 import reprlib
+from collections.abc import Mapping
 from types import UnionType
-from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Literal, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -28,7 +29,7 @@ class Section(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
-    def __init__(self, /, **values: Any) -> None:
+    def __init__(self, /, **values: object) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -39,12 +40,12 @@ class Section(BaseModel):
 
     @classmethod
     def given(cls, values: "Given[Self]") -> Self:
-        """The section from itself, from a dict of its keys, or from nothing."""
+        """Return the section from itself, from a mapping of its keys, or from nothing."""
         return values if isinstance(values, Section) else cls(**(values or {}))
 
 
 S = TypeVar("S", bound=Section)
-Given = Union[S, dict[str, Any], None]  # noqa: UP007 (a generic alias)
+Given = Union[S, Mapping[str, object], None]  # noqa: UP007 (a generic alias)
 
 
 def types_of(section: type[Section], key: str) -> set[type]:
@@ -61,19 +62,21 @@ def types_of(section: type[Section], key: str) -> set[type]:
     return types_of(nested[0], rest) if nested else set()
 
 
-def _types(annotation: Any) -> set[type]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+def _types(annotation: object) -> set[type]:
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return _types(arguments[0])
     if origin in (Union, UnionType):
         return {kind for argument in arguments for kind in _types(argument)}
     if origin is Literal:
         return {type(choice) for choice in arguments} - {str}
-    return {origin or annotation}
+    kind = origin or annotation
+    return {kind} if isinstance(kind, type) else set()
 
 
 def _explain(section: type[BaseModel], error: ErrorDetails) -> str:
-    """One sentence that names the key at fault."""
+    """Return one sentence that names the key at fault."""
     path = []
     for part in error["loc"]:
         if part not in section.model_fields:

@@ -7,7 +7,8 @@ import time
 import pytest
 
 import scoresteer as ss
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.launch.sweeps import expand
 from scoresteer.records.run import Run, find_runs
 from tests.support import assert_identical, cli, spawn, train_arguments, wait_for

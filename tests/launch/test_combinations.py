@@ -36,7 +36,7 @@ RANKS = """
 import json, sys
 from scoresteer.launch import processes
 from scoresteer.launch.config import build_config
-from scoresteer.launch.config import read_keys
+from scoresteer.launch.keys import read_keys
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Trainer
 

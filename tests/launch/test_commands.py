@@ -10,7 +10,8 @@ from PIL import Image
 
 import scoresteer as ss
 from scoresteer.datamodules.samples.images import read_image
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.pixels import to_pixels
 from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import scoresteer as ss
-from scoresteer.launch.config import PRESETS, build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import PRESETS, read_keys
 from scoresteer.launch.sweeps import expand
 from scoresteer.networks.predictor import Encoder
 from scoresteer.settings.model import Signature

@@ -11,7 +11,8 @@ import scoresteer as ss
 from scoresteer import signals
 from scoresteer.jobs import training
 from scoresteer.jobs.resume import check_unchanged
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.records.run import Run
 from tests.support import assert_identical, cli, curve, during_step, files_of, train
 

@@ -1,84 +1,16 @@
 """`scoresteer status`."""
 
 import json as jsonlib
-from collections.abc import Iterator
-from datetime import timedelta
 
+from scoresteer.launch import status as job
 from scoresteer.launch.cli.options import Json, Runs
-from scoresteer.launch.status import Overview, overviews, rankings
-from scoresteer.records.figures import Z95
-from scoresteer.records.result import Result
-from scoresteer.records.run import find_runs
-from scoresteer.terminal import printable
 
 
 def status(runs: Runs, json: Json = False) -> None:
     """Show each run's job state, step, speed, time left, last checkpoint and best scale, and rank them."""
-    found = overviews(find_runs(runs))
+    found = job.status(*runs)
     if json:
-        values = [overview.plain() for overview in found]
+        values = [overview.plain() for overview in found.runs]
         print(jsonlib.dumps(values[0] if len(values) == 1 else values, indent=2))
     else:
-        print(printable("\n\n".join([*map(_describe, found), *_rankings(found)])))
-
-
-def _describe(overview: Overview) -> str:
-    progress, best, check = overview.progress, overview.headline, overview.check
-    is_timed = progress.state == "running" and progress.seconds_left
-    lines = {
-        "run": overview.run.path,
-        "state": progress.state,
-        "job": progress.job and f"{progress.job} ({overview.job_state or 'not in the queue'})",
-        "error": progress.error,
-        "damaged": " ".join(overview.damaged),
-        "step": f"{progress.step or 0:,}",
-        "speed": progress.images_per_second and f"{progress.images_per_second:,.0f} images/s",
-        "time left": is_timed and timedelta(seconds=progress.seconds_left or 0),
-        "last checkpoint": f"step {overview.last_checkpoint:,}" if overview.last_checkpoint else "none",
-        "best scale": best and _best(best),
-        "tied with": best and "; ".join(best.ties),
-        "REGRESSION": _regression(overview),
-        "reward": check and f"{check.reward:.4g}, at a KL of {check.kl:.3g} (step {check.step:,})",
-        "REWARD HACKING": _hacking(overview.last_unhacked_step),
-    }
-    return "\n".join(f"{name:<16}{value}" for name, value in lines.items() if value)
-
-
-def _best(result: Result) -> str:
-    cell, protocol = result.best, result.protocol
-    figure = f"{protocol.names[0]} {cell.distance:.2f} ± {Z95 * cell.distance_error:.2f}"
-    return f"{cell.name} ({figure}, n={protocol.n:,}, at step {result.step:,})"
-
-
-def _regression(overview: Overview) -> str | None:
-    entry = overview.regression
-    if entry is None or entry.regression is None:
-        return None
-    line = f"{entry.metric} {entry.distance:.2f} at step {entry.step:,}, "
-    line += f"from {entry.regression.distance:.2f} at step {entry.regression.step:,}"
-    return line if overview.recovered_at is None else f"{line}; recovered at step {overview.recovered_at:,}"
-
-
-def _hacking(last_unhacked_step: int | None) -> str | None:
-    if last_unhacked_step is None:
-        return None
-    if last_unhacked_step == 0:
-        return "at the newest check, and only the base passed"
-    return f"at the newest check; the last to pass was step {last_unhacked_step:,}"
-
-
-def _rankings(found: list[Overview]) -> Iterator[str]:
-    tables, apart = rankings(found)
-    for table in tables:
-        protocol = table[0][1].protocol
-        lines = [
-            f"Ranked by {protocol.names[0]}, n={protocol.n:,}:",
-            f"{'distance':>10} ± {'95%':<7}{'scale':>7}{'step':>11}  run",
-        ]
-        for run, result in table:
-            cell = result.best
-            figure = f"{cell.distance:10.2f} ± {Z95 * cell.distance_error:<7.2f}"
-            lines.append(f"{figure}{cell.scale:7g}{result.step:11,}  {run.path}")
-        yield "\n".join(lines)
-    for run in apart:
-        yield f"Not ranked, as no other run has its features, data and sampling settings: {run.path}"
+        print(found)

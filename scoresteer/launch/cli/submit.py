@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from scoresteer.launch.cli.options import ConfigName, Json, Overrides, RunOut, given, option
-from scoresteer.launch.config import read_keys
+from scoresteer.launch.cli.options import ConfigName, Json, Overrides, RunOut, option
 from scoresteer.settings.job import Slurm
 
 
@@ -30,18 +29,25 @@ def submit(
     json: Json = False,
 ) -> None:
     """Train under SLURM, through preemptions and time limits. KEY=[A,B] makes a job array."""
-    resources = {f"slurm.{key}": value for key, value in given(Slurm, locals()).items()}
-    from scoresteer.launch import sweeps
-    from scoresteer.launch.slurm import submit as submitting
+    from scoresteer.launch.slurm import submit as job
 
-    out = out.expanduser().absolute()
-    typed = [override.partition("=")[0] for override in overrides or ()]
-    keys = submitting.with_setup(read_keys(config, overrides or ()).overridden(resources), config)
-    runs = sweeps.expand(keys, out, typed)
-    script = submitting.training_script(out, runs)
+    resources: dict[str, object] = {
+        "nodes": nodes,
+        "gpus": gpus,
+        "cpus": cpus,
+        "partition": partition,
+        "account": account,
+    }
+    resources |= {"time": time, "setup": setup, "directives": directives}
+    keys = [
+        *(overrides or ()),
+        *((f"slurm.{key}", value) for key, value in resources.items() if value is not None),
+    ]
+    submission = job.submit(config, out, keys, dry_run=dry_run)
     if dry_run:
-        print(script, end="")
-        return
-    job = submitting.submit(out, runs, script)
-    done = f"Submitted job {job}, with {len(runs)} run(s). Its logs go to {out / 'slurm'}."
-    print(jsonlib.dumps({"job": job, "runs": [str(path) for path in runs]}) if json else done)
+        print(submission.script, end="")
+    elif json:
+        print(jsonlib.dumps({"job": submission.job, "runs": [str(path) for path in submission.runs]}))
+    else:
+        logs = out.expanduser().absolute() / "slurm"
+        print(f"Submitted job {submission.job}, with {len(submission.runs)} run(s). Its logs go to {logs}.")

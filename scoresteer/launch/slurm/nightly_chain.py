@@ -3,7 +3,8 @@
 import hashlib
 
 from scoresteer.errors import UserError
-from scoresteer.launch.config import build_config, read_keys
+from scoresteer.launch.config import build_config
+from scoresteer.launch.keys import read_keys
 from scoresteer.launch.slurm import commands as slurm
 from scoresteer.launch.slurm import setup_lines
 from scoresteer.launch.slurm.submit import fetch

@@ -13,7 +13,7 @@ from pathlib import Path
 from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
-from scoresteer.launch.config import read_file
+from scoresteer.launch.keys import read_file
 from scoresteer.records import contents
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -56,7 +56,7 @@ def stored_setup(run: Run) -> tuple[list[str], Path]:
     path = setup_file(run)
     try:
         if has_mark(path, HEADER):
-            return Slurm(setup=read_file(path).get("setup", [])).setup, path
+            return Slurm.given(read_file(path)).setup, path
     except PermissionError:
         log.warning("Only its owner can read %s, so this job goes without those setup lines.", path)
         return [], path
@@ -64,7 +64,7 @@ def stored_setup(run: Run) -> tuple[list[str], Path]:
     if run.exists() and (lines := run.describe()["config"].get("slurm", {}).get("setup")):
         return Slurm(setup=lines).setup, run.identity
     if contents.is_ours(run.frozen):
-        return Slurm(setup=(read_file(run.frozen).get("slurm") or {}).get("setup", [])).setup, run.frozen
+        return _frozen_slurm(run).setup, run.frozen
     return [], path
 
 
@@ -104,9 +104,13 @@ def trust(run: Run) -> list[Path]:
     )
 
 
+def _frozen_slurm(run: Run) -> Slurm:
+    return Config.given({"slurm": read_file(run.frozen).get("slurm") or {}}).slurm
+
+
 def _stored_slurm(run: Run) -> tuple[Slurm, Path]:
     if run.frozen.exists() and not run.exists():
-        return Slurm.given(read_file(run.frozen).get("slurm")), run.frozen
+        return _frozen_slurm(run), run.frozen
     return Slurm.given(run.describe()["config"].get("slurm")), run.identity
 
 

@@ -1,6 +1,9 @@
 """Training as a SLURM job."""
 
+import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +11,8 @@ from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import write_text
 from scoresteer.jobs.resume import check_unchanged
-from scoresteer.launch.config import Keys
+from scoresteer.launch import sweeps
+from scoresteer.launch.keys import ConfigSource, Keys, Overrides, override_pairs, read_keys
 from scoresteer.launch.preflight import checked
 from scoresteer.launch.slurm import commands as slurm
 from scoresteer.launch.slurm import setup_lines
@@ -21,7 +25,35 @@ if TYPE_CHECKING:
 SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
 
 
-def with_setup(keys: Keys, source: str) -> Keys:
+@dataclass(frozen=True)
+class Submission:
+    job: str | None  # SLURM's id, or None after a dry run
+    runs: list[Path]  # one folder, or one for each member of a sweep
+    script: str = field(repr=False)  # it holds the setup lines
+
+
+def submit(
+    config: ConfigSource, out: str | os.PathLike[str], overrides: Overrides = (), *, dry_run: bool = False
+) -> Submission:
+    """Train under SLURM, through preemptions and time limits.
+
+    Args:
+        config: The name of a preset, a YAML file, or a dict of keys.
+        out: The run's folder, or that of a sweep.
+        overrides: Values by dotted key, as for `ss.train`. The resources are the keys of `slurm`, such as
+            `slurm.gpus`. A list of values makes a job array, with one run for each.
+        dry_run: Return the script, and do nothing else.
+    """
+    folder = Path(out).expanduser().absolute()
+    keys = read_keys(config, overrides)
+    if not isinstance(config, Mapping):
+        keys = _with_setup(keys, os.fspath(config))
+    runs = sweeps.expand(keys, folder, typed=[key for key, _ in override_pairs(overrides)])
+    script = _training_script(folder, runs)
+    return Submission(None if dry_run else _queue(folder, runs, script), list(runs), script)
+
+
+def _with_setup(keys: Keys, source: str) -> Keys:
     """Return the keys, with the run's setup lines if `source` is a run's config, which leaves them out."""
     path = Path(source).expanduser().absolute()
     if "slurm.setup" in keys or not path.is_file():
@@ -37,16 +69,17 @@ def _ranks_per_node(config: Config) -> int:
 
 
 def _seconds(limit: str) -> int:
-    """sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Return the seconds of a time limit in one of sbatch's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     days, _, clock = limit.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
     return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def training_script(out: Path, runs: dict[Path, Config]) -> str:
+def _training_script(out: Path, runs: dict[Path, Config]) -> str:
     config = next(iter(runs.values()))
-    settings, per_node = config.slurm, _ranks_per_node(config)
+    settings = config.slurm
+    per_node = _ranks_per_node(config)
     if config.trainer.num_nodes not in ("auto", settings.nodes):
         raise UserError(
             f"trainer.num_nodes={config.trainer.num_nodes}, but --nodes is {settings.nodes}. Make them agree."
@@ -79,10 +112,11 @@ def training_script(out: Path, runs: dict[Path, Config]) -> str:
     return slurm.script("train.sh.jinja", settings, options, runs=list(runs))
 
 
-def submit(out: Path, runs: dict[Path, Config], script: str) -> str:
-    """Check every run, fetch what it needs, freeze its config, and queue the script. Returns the job's id."""
+def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
+    """Check every run, fetch what it needs, freeze its config, and queue the script. Return the job's id."""
     slurm.run_command("sbatch", "--version")
-    script_path, log_name = Run(out).slurm / "job.sh", "%A_%a.log" if len(runs) > 1 else "%j.log"
+    script_path = Run(out).slurm / "job.sh"
+    log_name = "%A_%a.log" if len(runs) > 1 else "%j.log"
     command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
     Run(out).refuse_foreign(script_path)
     for path in runs:

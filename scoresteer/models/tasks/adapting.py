@@ -43,9 +43,7 @@ class AdapterTask(Task):
 
     @property
     def base_signature(self) -> Signature:
-        base = self.network_base
-        plain = Signature(shape=base.shape, classes=tuple(base.classes), conditions=base.conditions)
-        return getattr(base, "signature", plain)
+        return signature_of(self.network_base)
 
     @classmethod
     def adapter_class(cls) -> type[Adapter]:
@@ -155,6 +153,12 @@ class AdapterTask(Task):
     def sweep(self, model: nn.Module, settings: Sampling) -> Sweep:
         has_null = self.config.loss.condition_dropout > 0 or bool(self.network_base.has_null)
         return cfg_if(has_null, model, settings)
+
+
+def signature_of(base: NetworkDenoiser) -> Signature:
+    """Return what a base takes and makes. One that was put together in Python states only the least."""
+    plain = Signature(shape=base.shape, classes=tuple(base.classes), conditions=base.conditions)
+    return getattr(base, "signature", plain)
 
 
 def _members(catalog: Catalog) -> tuple[str, ...]:
