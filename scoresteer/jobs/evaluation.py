@@ -71,6 +71,8 @@ def _real_data(opened: Opened, model: Any, path: str | None) -> Data:
         raise UserError(
             "This model does not know its data, so give --data, shards of real images to compare with."
         )
+    if adapted and opened.stored and not opened.is_stack:  # as in its run, not with all that its base takes
+        conditions = [name for name in conditions if name in opened.stored.signature.conditions]
     channels, *size = model.decode(torch.zeros(1, *model.shape, device=model.device)).shape[1:]
     text_encoder = getattr(
         getattr(adapted.base if adapted else model, "signature", None), "text_encoder", None
