@@ -85,8 +85,10 @@ def wait_for(condition, seconds=300):
 
 
 def final_state(run):
+    """Return all that training carries from step to step, as the run's newest checkpoint has it."""
     checkpoint = checkpoints.newest_sound(run)[1]
-    return {part: checkpoint[part] for part in ("step", "weights", "ema", "optimizer")}
+    parts = ("step", "weights", "ema", "averages", "objective", "optimizer")
+    return {part: checkpoint[part] for part in parts}
 
 
 def assert_identical(run, other):

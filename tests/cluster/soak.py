@@ -12,10 +12,10 @@ import sys
 import time
 
 import psutil
-import torch
 
 from scoresteer.networks.checkpoints import read
 from scoresteer.records.run import Run
+from tests.support import assert_identical
 
 SIGNALS, TARGETS = (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1), ("rank 0", "rank 1", "all")
 MOMENTS = ("save", "evaluation", "training", "start")
@@ -107,11 +107,7 @@ def soak(data, folder, count, seed):
         print(f"{fault[0].name} to {fault[1]} during {fault[2]}: safe up to step {step}", flush=True)
     for run in (faulty, whole):
         assert launch(data, run, steps).wait(10 * PATIENCE) == 0
-    states = [
-        {k: v for k, v in read(run.checkpoint(steps)).items() if k in ("weights", "ema", "optimizer")}
-        for run in (faulty, whole)
-    ]
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+    assert_identical(faulty, whole)
     scores = [
         [(r.step, cell.scale, cell.distance) for r in run.results() for cell in r.cells]
         for run in (faulty, whole)

@@ -26,17 +26,15 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.
 
 
 def figures(run):
-    return [
-        v
-        for result in run.results()
-        for cell in result.cells
-        for v in (cell.distance, cell.score, cell.agreement)
-    ]
+    cells = [cell for result in run.results() for cell in result.cells]
+    assert cells
+    return [value for cell in cells for value in (cell.distance, cell.score, cell.agreement)]
 
 
 def assert_same_job(run, one):
     assert_equal_to_rounding(run, one)
     for key in ("train/loss", "train/gradient_norm", "val/loss"):
+        assert curve(one, key)
         assert curve(run, key) == pytest.approx(curve(one, key), rel=1e-4)
     assert figures(run) == pytest.approx(figures(one), rel=1e-3)
 
@@ -60,10 +58,8 @@ def test_two_ranks_equal_one_and_the_run_moves_to_one_and_to_four(tiny_shards, t
 
 
 def test_fsdp_trains_scores_resumes_and_exports(tiny_shards, tiny_run, tmp_path):
-    run, job = (
-        Run(tmp_path / "run"),
-        ["trainer.devices=2", "trainer.strategy=fsdp", "execution.checkpoint_activations=true"],
-    )
+    run = Run(tmp_path / "run")
+    job = ["trainer.devices=2", "trainer.strategy=fsdp", "execution.checkpoint_activations=true"]
     spawn(*train_arguments(tiny_shards, run.path, *job))
     assert_same_job(run, tiny_run)
     resumed = rewound(Run(shutil.copytree(run.path, tmp_path / "resumed")), 8)
@@ -86,6 +82,6 @@ def test_three_ranks_score_as_one_from_a_cold_cache(tiny_run, tmp_path):
 
 
 def test_a_short_soak(tiny_shards, tmp_path):
-    faults = soak(tiny_shards, tmp_path, count=4, seed=0)
-    assert len(faults) == 4
+    soak(tiny_shards, tmp_path, count=4, seed=0)
+    assert "Resuming from step" in (tmp_path / "faulty.log").read_text()
     assert_identical(Run(tmp_path / "faulty"), Run(tmp_path / "whole"))
