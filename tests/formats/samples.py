@@ -1,6 +1,6 @@
 """The `sample` commands whose output is recorded in samples.npz, for the stored models beside this file.
 
-Release 0.2.0 wrote that file, by `python tests/formats/samples.py`. Every stored model has fp32 in its config.
+Release 0.2.0 wrote that file, by `python tests/formats/samples.py`. The models' configs all say fp32.
 """
 
 import contextlib
