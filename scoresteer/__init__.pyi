@@ -25,7 +25,13 @@ from .lightning_modules.adjoint import AdjointMatching as AdjointMatching
 from .lightning_modules.ddpo import DDPO as DDPO
 from .lightning_modules.draft import DRaFT as DRaFT
 from .lightning_modules.dsm import ConditionalDSM as ConditionalDSM
+from .lightning_modules.finetuning import Finetuning as Finetuning
+from .lightning_modules.learned_h import LearnedH as LearnedH
+from .lightning_modules.objective import Losses as Losses
 from .lightning_modules.objective import Objective as Objective
+from .lightning_modules.predictors import CleanPredictor as CleanPredictor
+from .lightning_modules.predictors import NoisyClassifier as NoisyClassifier
 from .models.load import load as load
 from .models.save import save as save
+from .networks.hidden import HiddenState as HiddenState
 from .trusted import trust as trust

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Literal
 
+MOST_CHOICES = 20  # names in one message
 NO_ROOM = {
     errno.ENOSPC: "the disk is full",
     errno.EDQUOT: "the disk quota is full",
@@ -68,11 +69,13 @@ def exhausted_memory(error: BaseException) -> Literal["GPU", "host"] | None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The remedy for an unknown name: the nearest choice, or else the first few."""
+    """Return the remedy for an unknown name: the nearest choice, or else the first few."""
     names = list(choices)
-    if nearest := difflib.get_close_matches(word, names, n=1):
+    nearest = difflib.get_close_matches(word, names, n=1)
+    if nearest:
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
+    more = ", ..." if len(names) > MOST_CHOICES else ""
+    return f"Choose from: {', '.join(names[:MOST_CHOICES])}{more}."
 
 
 def require(module: str, extra: str) -> ModuleType:

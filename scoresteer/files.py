@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import platformdirs
 
@@ -52,7 +52,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if full := disk_full(error, os.path.realpath(path)):
+        full = disk_full(error, os.path.realpath(path))
+        if full:
             raise full from error
         raise
 
@@ -85,7 +86,7 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -96,7 +97,7 @@ def unused(path: Path) -> Path:
 
 
 def cache_dir(kind: str) -> Path:
-    """`$SCORESTEER_CACHE/kind`, by default under the user's cache folder."""
+    """Return `$SCORESTEER_CACHE/kind`, by default under the user's cache folder."""
     folder = Path(os.environ.get("SCORESTEER_CACHE") or platformdirs.user_cache_dir("scoresteer")) / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder

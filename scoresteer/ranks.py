@@ -1,13 +1,17 @@
-"""Talk between ranks. Each function also works in a lone process."""
+"""Communication between ranks. Each function also works in a lone process."""
 
+import math
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=6)  # rank 0 may be indexing terabytes; a rank that has died is noticed at once
@@ -21,18 +25,19 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def _hosts() -> Any:
-    """A process group on the CPUs. Talking over it never waits for an accelerator's queue."""
+def _hosts() -> dist.ProcessGroup:
+    """Return a process group on the CPUs. Using it never waits for an accelerator's queue."""
     return _gloo(dist.group.WORLD)
 
 
 @cache
-def _gloo(world: Any) -> Any:
+def _gloo(world: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return one group for each `world`, since a process may leave one and join another."""
     return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
 def reduce(values: Tensor, largest: bool = False) -> Tensor:
-    """The sum over ranks, or the maximum, on the CPU."""
+    """Return the sum over ranks, or the maximum, on the CPU."""
     values = values.to("cpu", copy=True)
     if count() > 1:
         dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, _hosts())
@@ -40,17 +45,26 @@ def reduce(values: Tensor, largest: bool = False) -> Tensor:
 
 
 def most(value: float) -> float:
-    """The largest of the ranks' values."""
+    """Return the largest of the ranks' values."""
     return reduce(torch.tensor(value, dtype=torch.float64), largest=True).item()
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, on rank 0; elsewhere an empty list."""
+    """Return every rank's value in rank order on rank 0, and elsewhere an empty list."""
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count() if rank() == 0 else []
     dist.gather_object(value, values or None, dst=0, group=_hosts())
     return values
+
+
+def concatenated(values: Tensor) -> Tensor:
+    """Return the rows of all ranks, in rank order, without gradient. They never leave the device."""
+    if count() == 1:
+        return values.detach()
+    gathered = values.new_empty(count(), *values.shape)
+    dist.all_gather(list(gathered), values.detach().contiguous())
+    return gathered.flatten(0, 1)
 
 
 def first(function: Callable[[], T]) -> T:
@@ -64,9 +78,10 @@ def first(function: Callable[[], T]) -> T:
         except Exception as error:
             outcome[1] = error
     dist.broadcast_object_list(outcome, src=0, group=_hosts())
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+    result, failure = outcome
+    if failure is not None:
+        raise failure
+    return result
 
 
 def leading(function: Callable[[], T]) -> T:
@@ -77,16 +92,17 @@ def leading(function: Callable[[], T]) -> T:
 
 
 def share(n: int) -> Tensor:
-    """This rank's run of the indices 0..n-1. The runs are in rank order, and one may be empty."""
+    """Return this rank's range of the indices 0..n-1. The ranges are in rank order, and one may be empty."""
     return torch.arange(n * rank() // count(), n * (rank() + 1) // count())
 
 
 def divide(function: Callable[[Tensor], Tensor], batches: list[Tensor]) -> list[Tensor]:
-    """`function` of each batch, which all ranks hold and whose shape it keeps. Each rank computes some rows.
+    """Return `function` of each batch, with each rank computing some of the rows.
 
+    All ranks hold the same batches, and the function keeps their shapes.
     One exchange serves all the batches. Those with fewer rows than ranks are computed whole.
     """
-    split = {k: -(-len(batch) // count()) for k, batch in enumerate(batches) if 1 < count() <= len(batch)}
+    split = {k: math.ceil(len(b) / count()) for k, b in enumerate(batches) if 1 < count() <= len(b)}
     results = {k: function(batch) for k, batch in enumerate(batches) if k not in split}
     if split:
         parts = []
@@ -102,14 +118,15 @@ def divide(function: Callable[[Tensor], Tensor], batches: list[Tensor]) -> list[
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor that FSDP may have sharded. Every rank must call it."""
+    """Return all of a tensor that FSDP may have sharded. Every rank must call it."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def shard_like(like: Any, tensor: Tensor) -> Tensor:
-    """The part of a whole tensor that this rank holds of `like`."""
+def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
+    """Return the part of a whole tensor that this rank holds of `like`."""
     if not hasattr(like, "device_mesh"):
         return tensor
     from torch.distributed.tensor import distribute_tensor  # slow to import, and only FSDP needs it
 
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    sharded = cast("DTensor", like)
+    return distribute_tensor(tensor, sharded.device_mesh, sharded.placements, src_data_rank=None)

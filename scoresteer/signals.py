@@ -15,6 +15,7 @@ class Stopped(Exception):
 
 
 def defer(*numbers: int) -> None:
+    """From now on, only take note of these signals."""
     for number in numbers:
         signal.signal(number, _note)
 

@@ -6,13 +6,13 @@ import torch
 
 from benchmarks.common import report
 from benchmarks.evaluation.common import DEVICE, demo
-from scoresteer.optim.ema import Average
+from scoresteer.optim.ema import EMA
 from scoresteer.settings import training
 
 opened, _ = demo()
 model, batch = opened.model.requires_grad_(True), opened.config.data.batch_size
 x, t = torch.randn(batch, *model.shape, device=DEVICE), torch.full((batch,), 0.5, device=DEVICE)
-one, several = Average(model, 0.05), Average(model, **training.Average().model_dump())
+one, several = EMA(model, 0.05), EMA(model, **training.EMA().model_dump())
 one.start(), several.start()
 
 

@@ -16,7 +16,7 @@ from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.drawing import Variants
 from scoresteer.evaluation.grid import Grid
-from scoresteer.lightning_modules.objective import record
+from scoresteer.optim.logs import record
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import Sweep, cfg_sweep
@@ -61,9 +61,7 @@ class GuidanceGrid(EachStep):
 
     def _variants(self, module: Any) -> Variants:
         model = lru_cache(1)(module.averaged)
-        return Variants(
-            lambda settings, length: self.sweep(model(length), settings), list(module.average.kept)
-        )
+        return Variants(lambda settings, length: self.sweep(model(length), settings), list(module.ema.kept))
 
     def on_step(self, trainer: Trainer, module: Any) -> None:
         if self.due(self.settings.every):

@@ -1,27 +1,30 @@
 """Stopping all ranks at the same step: at a signal to any of them, or when the time is up."""
 
 import signal
-from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Timer
 
 from scoresteer import ranks, signals
-from scoresteer.callbacks.step import EachStep
+from scoresteer.callbacks.step import EachStep, objective_of
+from scoresteer.lightning_modules.objective import Objective
 
 
 def vote() -> None:
     """Raise `Stopped` on every rank if any has had a signal. Every rank must call it."""
-    if number := int(ranks.most(signals.received)):
+    number = int(ranks.most(signals.received))
+    if number:
         raise signals.Stopped(number)
 
 
 class Preemption(EachStep):
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    """Stops training after the step in which any rank has had a signal."""
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         super().on_train_start(trainer, module)
         signals.defer(signal.SIGINT)
 
-    def on_step(self, trainer: Trainer, module: Any) -> None:
+    def on_step(self, trainer: Trainer, module: Objective) -> None:
         if module.progress < 1:
             vote()
 
@@ -29,9 +32,11 @@ class Preemption(EachStep):
 class Deadline(Timer):
     """Lightning's timer, less its broadcast at each batch: the ranks agree on the module's progress."""
 
-    def on_fit_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         remaining = self.time_remaining()
         trainer.should_stop = remaining is not None and remaining <= 0
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any, **kwargs: Any) -> None:
-        trainer.should_stop = pl_module.progress >= 1
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
+    ) -> None:
+        trainer.should_stop = objective_of(pl_module).progress >= 1

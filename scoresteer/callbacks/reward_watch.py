@@ -30,8 +30,8 @@ from scoresteer.evaluation.requests import Requests, requests
 from scoresteer.evaluation.sheets import preview_layout, save_sheet
 from scoresteer.files import write_json
 from scoresteer.lightning_modules.finetuning import Finetuning
-from scoresteer.lightning_modules.objective import record
 from scoresteer.networks.hardware import in_float32
+from scoresteer.optim.logs import record
 from scoresteer.pixels import to_pixels
 from scoresteer.records.reward_checks import Check
 from scoresteer.settings.evaluation import Evaluation
@@ -120,7 +120,7 @@ class RewardWatch(EachStep):
     def check(self, trainer: Trainer, module: Finetuning, step: int) -> None:
         model, (layout, rows), mine = module.averaged(), preview_layout(self.asked.labels), []
         classes = model.classes if isinstance(self.data, Prompts) else self.data.info.classes
-        module.reward[0].to(model.device)
+        module.reward.to(model.device)
         chunk = self.settings.batch_size or fitting_batch(model)
         with nullcontext(model) if step else module.base(model) as sampled:
             for index in in_step(self.settings.n, chunk, vote, "Checking the reward"):
@@ -146,11 +146,11 @@ class RewardWatch(EachStep):
     def draw(self, module: Finetuning, model: Denoiser, index: Tensor, layout: Tensor, step: int) -> _Drawn:
         assert self.features is not None
         given, condition = self.settings, apply(lambda v: v.to(model.device), self.asked.condition(index))
-        module.reward[0].check(condition)
+        module.reward.check(condition)
         x = sample(module.guided(model), index, condition, given.steps, given.seed, given.sampler, len(index))
         decoded = module.model.decode(x)
         images, rewards = to_pixels(decoded), module.score(decoded, condition)
-        module.reward[0].verify()
+        module.reward.verify()
         kl = self.divergence(module, model, index[index < KL_SAMPLES * bool(step)], condition)
         shown = torch.isin(index, layout)
         parts = (*self.features.extract(images), rewards, kl, images[shown], index[shown])

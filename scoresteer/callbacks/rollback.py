@@ -1,13 +1,12 @@
 """Going back to the last good checkpoint of a run that has diverged."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from scoresteer.files import unused
 from scoresteer.lightning_modules.objective import Objective
+from scoresteer.networks.checkpoints import CheckpointData
 from scoresteer.optim.divergence import SHORT, Divergence
 from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
@@ -15,7 +14,7 @@ from scoresteer.records.run import Run
 log = logging.getLogger(__name__)
 
 
-def resumed_divergence(run: Run, checkpoint: Mapping[str, Any], module: Objective) -> Divergence:
+def resumed_divergence(run: Run, checkpoint: CheckpointData, module: Objective) -> Divergence:
     """Return the state of the watch for divergence at this checkpoint. Before format 3, the log gives it."""
     existing = run.checkpoints()
     if "divergence" in checkpoint:
@@ -45,14 +44,14 @@ def roll_back(run: Run, good_step: int) -> str:
             check.delete(run.path / FOLDER)
     renamed = " Later ones were renamed to .diverged." if later else ""
     if step:
-        return f"The run goes on from its last good checkpoint, at step {step:,}.{renamed}"
+        return f"The run resumes from its last good checkpoint, at step {step:,}.{renamed}"
     return f"No checkpoint is from before that, so the run starts over.{renamed}"
 
 
-def roll_back_for_lower_rate(run: Run, checkpoint: Mapping[str, Any], rate: float) -> bool:
+def roll_back_for_lower_rate(run: Run, checkpoint: CheckpointData, rate: float) -> bool:
     """Roll back if the job was stopped while its loss was high, and `rate` is lower. Return whether it did.
 
-    At the same rate a job goes on exactly, since a preemption may have come in the middle of a passing spike.
+    At the same rate a job resumes exactly, since a preemption may have come in the middle of a passing spike.
     """
     divergence = Divergence(**checkpoint.get("divergence", {}))
     if divergence.high_since is None or rate >= checkpoint["config"]["optimizer"]["lr"]:

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from scoresteer.adapters.adapted import Adapted
 from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.lightning_modules.dsm import ConditionalDSM
-from scoresteer.lightning_modules.objective import Losses
+from scoresteer.lightning_modules.dsm import ConditionalDSM, Denoising
 
 
 class Adaptation(ConditionalDSM):
@@ -17,18 +17,27 @@ class Adaptation(ConditionalDSM):
     if it has them, and otherwise from x, decoded.
     """
 
-    def losses(self, model: Adapted, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:  # type: ignore[override]
+    def denoise(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Denoising:
+        assert isinstance(model, Adapted)
         given = fields(condition)
         if model.pictures:
             with torch.no_grad():
-                complete = all(adapter.conditions[0] in given for adapter in model.pictures.values())
-                pixels = given.get("pixels", x) if complete or "pixels" in given else model.decode(x)
-                given = given | model.derive(pixels, given, randomness.fork("control").uniform([4]))
+                draw = randomness.fork("control").uniform([4])
+                given = given | model.derive(_pixels(model, x, given), given, draw)
         given = {name: value for name, value in given.items() if name in model.conditions}
-        return super().losses(model, x, given or None, randomness)
+        return super().denoise(model, x, given or None, randomness)
 
     def dropout(self, condition: Condition, draw: Tensor) -> Condition:
         """Controls always stay: without one a ControlNet is off, so there would be nothing to learn."""
         given = fields(condition)
         others = {name: value for name, value in given.items() if not name.startswith("control")}
         return given | fields(super().dropout(others, draw))
+
+
+def _pixels(model: Adapted, x: Tensor, given: dict[str, Tensor]) -> Tensor:
+    """Return the images to derive conditioning images from. If the batch lacks none, x is not decoded."""
+    if "pixels" in given:
+        return given["pixels"]
+    if all(adapter.conditions[0] in given for adapter in model.pictures.values()):
+        return x
+    return model.decode(x)

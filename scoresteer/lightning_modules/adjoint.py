@@ -1,10 +1,9 @@
 """Adjoint matching (Domingo-Enrich et al., 2025)."""
 
-from typing import Any
-
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
+from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.lightning_modules.finetuning import Finetuning
 from scoresteer.lightning_modules.objective import Losses
@@ -16,10 +15,11 @@ class AdjointMatching(Finetuning):
 
     a_t is the reward's gradient, carried back by the base. As the steps grow, the one fixed point is the
     denoiser of p(x) exp(r(x) / lambda) / Z, under any sampler. The square is expanded and multiplied by
-    lambda, which leaves lambda KL less a linear term, and lets lambda be 0.
+    lambda, which leaves lambda KL less a linear term, and lets lambda be 0. The arguments are those of
+    `Finetuning`.
     """
 
-    def losses(self, model: Any, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
+    def losses(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         paths = self.roll_out(condition, randomness)
         rewards, gradient = self.ascent(paths)
         with self.base(model) as base:

@@ -1,16 +1,19 @@
 """Policy gradients for black-box rewards (Black et al., 2024), with a KL at each step (Fan et al., 2023)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from scoresteer import ranks
 from scoresteer.diffusion.conditions import Condition, apply, fields
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
-from scoresteer.lightning_modules.finetuning import Finetuning, Visit
+from scoresteer.lightning_modules.finetuning import Finetuning, FinetuningOptions, Visit
 from scoresteer.lightning_modules.objective import Losses
 from scoresteer.settings import finetuning as settings
 from scoresteer.settings.section import Given
@@ -22,19 +25,20 @@ MOST_LOG_RATIO = 2.0  # clipping leaves the ratio of a poor step unbounded (Ye e
 
 
 def advantages(rewards: Tensor, others: Tensor, alike: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
-    """(B,) rewards less the mean of their condition's other samples, and that condition's deviation.
+    """Return (B,) rewards less the mean of their condition's other samples, and its (B,) deviation.
 
     `alike` (B, N) marks the samples of all ranks that share each condition, and `others` (N,) are their
     rewards. The deviation counts `prior` as one more observation, so that it is never 0.
     """
-    count, offsets = alike.sum(1), (others - rewards[:, None]) * alike
+    count = alike.sum(1)
+    offsets = (others - rewards[:, None]) * alike
     mean = offsets.sum(1) / count
     squares = ((offsets - mean[:, None]) * alike / prior).square().sum(1)
     return -mean * count / (count - 1).clamp(min=1), prior * ((squares + 1) / count).sqrt()
 
 
 def log_ratio(paths: Paths, visit: Visit) -> Tensor:
-    """(V, B) log p_now(x_s | x_t) / p_then(x_s | x_t) of the steps that were taken."""
+    """Return (V, B) log p_now(x_s | x_t) / p_then(x_s | x_t) of the steps that were taken."""
     moved = visit.clean - paths.at(paths.estimates, visit.steps)
     along = (moved * paths.at(paths.noise, visit.steps)).flatten(2).sum(2)
     return paths.precisions[visit.steps].sqrt() * along - paths.inner(moved, moved, visit.steps) / 2
@@ -53,51 +57,64 @@ class DDPO(Finetuning):
     """max sum_t min(rho_t A, clip(rho_t) A) - lambda KL_t, in units of the condition's reward deviation.
 
     rho_t is a step's likelihood now, over its likelihood when it was drawn. One Lightning step draws a batch
-    and makes all of its updates, so no samples outlive it. `ddpo` takes the keys of the config's section.
+    and makes all of its updates, so no samples outlive it.
+
+    Args:
+        model: The denoiser to tune.
+        reward: Any reward. It needs no gradient.
+        ddpo: The keys of the config's section of that name.
+        options: Those of `Finetuning`.
     """
 
     def __init__(
-        self, model: Denoiser, reward: RewardLike, ddpo: Given[settings.DDPO] = None, **options: Any
+        self,
+        model: Denoiser,
+        reward: RewardLike,
+        ddpo: Given[settings.DDPO] = None,
+        **options: Unpack[FinetuningOptions],
     ) -> None:
         super().__init__(model, reward, **options)
-        self.ddpo, self.turn = settings.DDPO.given(ddpo), 0
+        self.ddpo = settings.DDPO.given(ddpo)
+        self.turn = 0  # the update within this step
         self.episodes: list[_Episode] = []  # of this step, one for each batch that it accumulates
 
-    def losses(self, model: Any, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
+    def losses(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         episode = self.episodes.pop(0) if self.turn else self.play(condition, randomness)
         self.episodes.append(episode)
         visit = self.visit(episode.paths, episode.randomness, self.turn)
         ratio = log_ratio(episode.paths, visit).clamp(max=MOST_LOG_RATIO).exp()
         clipped = ratio.clamp(1 - self.ddpo.clip, 1 + self.ddpo.clip)
         gains = torch.minimum(ratio * episode.advantages, clipped * episode.advantages)
-        random = visit.steps < len(episode.paths.noise) - 1  # the last step is no action: it adds no noise
-        gain = visit.share * (gains * random).sum(0)
+        is_action = visit.steps < len(episode.paths.noise) - 1  # the last step is no action: it adds no noise
+        gain = visit.share * (gains * is_action).sum(0)
         figures, _ = self.regularised(episode.rewards, gain, visit, episode.deviations)
-        return figures | {"clipped": (clipped != ratio).float().mean(0)}, None
+        return Losses(figures | {"clipped": (clipped != ratio).float().mean(0)})
 
     @torch.no_grad()
     def play(self, condition: Condition, randomness: Randomness) -> _Episode:
-        size, group = len(randomness.keys), self.ddpo.group
-        if (total := size * self.trainer.world_size) < group:
+        """Draw paths in groups that share a condition, and compare their rewards within each condition."""
+        size = len(randomness.keys)
+        total = size * self.trainer.world_size
+        group = self.ddpo.group
+        if total < group:
             raise UserError(
                 f"The ranks draw {total} samples at a time, fewer than ddpo.group={group}. Lower that, or "
                 "raise data.batch_size."
             )
         mine = slice(self.global_rank * size, (self.global_rank + 1) * size)
         leaders = torch.arange(total, device=self.device) // group * group
-        asked = apply(lambda value: self.everyone(value)[leaders], condition)
-        condition = apply(lambda value: value[mine], asked)
+        of_all_ranks = apply(lambda value: ranks.concatenated(value)[leaders], condition)
+        condition = apply(lambda value: value[mine], of_all_ranks)
         alike = torch.ones(size, total, dtype=torch.bool, device=self.device)
-        for value in fields(asked).values():
+        for value in fields(of_all_ranks).values():
             rows = value.reshape(total, -1).float().nan_to_num()
             alike &= torch.cdist(rows[mine], rows, p=torch.inf) < SAME
         paths = self.roll_out(condition, randomness)
         if self.mixed_precision:
             paths = self.with_exact_estimates(paths, randomness)
         rewards = self.rewards(paths.samples, condition)
-        return _Episode(
-            paths, rewards, *advantages(rewards, self.everyone(rewards), alike, self.deviation), randomness
-        )
+        gains, deviations = advantages(rewards, ranks.concatenated(rewards), alike, self.deviation)
+        return _Episode(paths, rewards, gains, deviations, randomness)
 
     def with_exact_estimates(self, paths: Paths, randomness: Randomness) -> Paths:
         """Return the paths with float32 estimates at the steps that the updates will visit.
@@ -112,12 +129,16 @@ class DDPO(Finetuning):
         exact = self.exact_estimates(self.model, paths, steps)
         return replace(paths, estimates=paths.estimates.index_put((steps, columns), exact))
 
-    def descend(self, optimizer: Any, closure: Any) -> None:
-        def replay() -> Any:
+    def descend(self, optimizer: Optimizer, closure: Callable[[], object]) -> None:
+        def replay() -> object:
+            """Run the step's batches again. Each call of the closure takes the next episode."""
             optimizer.zero_grad()
-            return [closure() for _ in range(len(self.episodes))][-1]
+            for _ in range(len(self.episodes) - 1):
+                closure()
+            return closure()
 
         for turn in range(self.ddpo.updates):
             self.turn = turn
             super().descend(optimizer, replay if turn else closure)
-        self.turn, self.episodes = 0, []
+        self.turn = 0
+        self.episodes = []

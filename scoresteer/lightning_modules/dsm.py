@@ -1,6 +1,7 @@
 """Conditional denoising score matching, with the condition dropout of classifier-free guidance."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -9,31 +10,67 @@ from scoresteer.diffusion.conditions import Condition, blank, drop
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.losses import denoising_loss, training_times
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.lightning_modules.objective import Losses, Objective
+from scoresteer.diffusion.schedules import Schedule
+from scoresteer.lightning_modules.objective import Losses, Objective, ObjectiveOptions
 from scoresteer.settings.section import Given
 from scoresteer.settings.training import Loss
 
 
-class ConditionalDSM(Objective):
+@dataclass(frozen=True)
+class Denoising:
+    """The denoising loss of one batch, with the draws that it used."""
+
+    loss: Tensor  # (B,)
+    clean: Tensor  # (B, *shape) x_0
+    noise: Tensor  # (B, *shape) z
+    t: Tensor  # (B,)
+    condition: Condition  # as the model saw it, after dropout
+    schedule: Schedule
+
+    @property
+    def noisy(self) -> Tensor:
+        """(B, *shape) x_t = alpha_t x_0 + sigma_t z."""
+        return self.schedule.diffuse(self.clean, self.noise, self.t)
+
+    @property
+    def noise_fraction(self) -> Tensor:
+        """(B,) sigma_t / (alpha_t + sigma_t)."""
+        return self.schedule.fraction(self.t)
+
+
+class ConditionalDSM(Objective[Denoiser]):
     """min E w(t) |D(alpha_t x_0 + sigma_t z, t, y) - x_0|^2, with y made null with probability p.
 
     One network then learns both the conditional and the unconditional score (Ho and Salimans, 2022).
-    `loss` takes the keys of the config's section, and `options` those of `Objective`.
+
+    Args:
+        model: The denoiser to train.
+        loss: The keys of the config's section of that name.
+        options: Those of `Objective`.
     """
 
-    def __init__(self, model: Denoiser, loss: Given[Loss] = None, **options: Any) -> None:
+    counts_flops = True
+
+    def __init__(
+        self, model: Denoiser, loss: Given[Loss] = None, **options: Unpack[ObjectiveOptions]
+    ) -> None:
         super().__init__(model, **options)
         self.loss = Loss.given(loss)
 
     def losses(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
+        denoising = self.denoise(model, x, condition, randomness)
+        return Losses({"loss": denoising.loss}, denoising.noise_fraction)
+
+    def denoise(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Denoising:
+        """Draw times and noise, and call the model once. The arguments are those of `losses`."""
         t = training_times(model.schedule, randomness.fork("time").uniform(), self.loss.times)
         noise = randomness.fork("noise").normal(x.shape[1:])
         condition = self.dropout(condition, randomness.fork("dropout").uniform())
         loss = denoising_loss(model, x, noise, t, condition, self.loss.weighting)
-        return {"loss": loss}, model.schedule.fraction(t)
+        return Denoising(loss, x, noise, t, condition, model.schedule)
 
     def dropout(self, condition: Condition, draw: Tensor) -> Condition:
-        """Null the rows whose uniform `draw` (B,) is below p.
+        """Return the condition, made null in the rows whose uniform `draw` (B,) is below p.
 
         With several conditions, a further share p of the rest keeps only one, so that each works alone.
         """
@@ -41,6 +78,7 @@ class ConditionalDSM(Objective):
         condition = drop(condition, draw < p)
         if not isinstance(condition, dict) or len(condition) < 2 or p == 0:
             return condition
+        # In the rows that keep one condition, this is its place. In the others it is past the last place.
         alone = torch.floor((draw - p) / (p * (1 - p)) * len(condition))
         return {
             name: blank(condition[name], (alone < len(condition)) & (alone != k))

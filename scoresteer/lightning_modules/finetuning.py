@@ -5,19 +5,22 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from scoresteer import ranks
 from scoresteer.adapters.adapted import Adapted
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser, class_indices
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
-from scoresteer.lightning_modules.objective import Losses, Objective, logging_period
+from scoresteer.lightning_modules.objective import Losses, Objective, ObjectiveOptions
 from scoresteer.networks.hardware import in_float32
 from scoresteer.networks.own import makes_arrays
+from scoresteer.optim.logs import logging_period
 from scoresteer.settings import finetuning as settings
 from scoresteer.settings.section import Given
 from scoresteer.steering.cfg import CFG
@@ -40,15 +43,27 @@ class Visit:
     share: float
 
 
-class Finetuning(Objective):
+class FinetuningOptions(ObjectiveOptions, total=False):
+    """The keyword arguments of `Finetuning`, which a subclass hands on."""
+
+    finetuning: Given[settings.Finetuning]
+
+
+class Finetuning(Objective[Denoiser]):
     """max E r(x) - lambda KL(paths of the model || paths of the base), over the model's own samples.
 
-    A batch lends its size and its conditions alone. The base of an `Adapted` model is that model with its
-    adapters off; of any other, a frozen copy as it is now. The reward sees decoded samples, and
-    images in [-1, 1]. `finetuning` takes the keys of the config's section, `options` those of `Objective`.
+    Only a batch's size and conditions are used. A subclass's `losses` draws paths with `roll_out`, and
+    hands their rewards to `regularised`.
+
+    Args:
+        model: The denoiser to tune. The base of an `Adapted` model is that model with its adapters off.
+            The base of any other is a frozen copy of it as it is now.
+        reward: A function of decoded samples. Images are in [-1, 1].
+        finetuning: The keys of the config's section of that name.
+        options: Those of `Objective`.
     """
 
-    model: Denoiser
+    progress_figures = ("reward", "kl")
     deviation: Tensor  # of the base's rewards under one condition; 0 until the first step has measured it
 
     def __init__(
@@ -56,7 +71,7 @@ class Finetuning(Objective):
         model: Denoiser,
         reward: RewardLike,
         finetuning: Given[settings.Finetuning] = None,
-        **options: Any,
+        **options: Unpack[ObjectiveOptions],
     ) -> None:
         if not any(p.requires_grad for p in model.parameters()):
             raise UserError("The model is frozen. Give Adapted(model, LoRA(model)), or Full in LoRA's place.")
@@ -64,27 +79,31 @@ class Finetuning(Objective):
         if self.execution.compile == "auto":  # each block would need a graph for each way in which it runs
             self.execution = self.execution.model_copy(update={"compile": False})
         self.images = len(model.shape) == 3 and not makes_arrays(model)
-        self.finetuning = given = settings.Finetuning.given(finetuning)
-        self.scale = given.scale or 1.0
+        self.finetuning = settings.Finetuning.given(finetuning)
+        self.scale = self.finetuning.scale or 1.0
         if self.scale != 1 and not model.conditions:
             raise UserError(f"finetuning.scale={self.scale:g} needs a conditional model. Leave it out.")
         usual_budget = max(10.0, math.prod(model.shape) / 80) * math.sqrt(self.scale)
-        self.kl_budget = given.kl_budget or usual_budget
+        self.kl_budget = self.finetuning.kl_budget or usual_budget
         self.runaway_kl = RUNAWAY * max(self.kl_budget, usual_budget)
-        if given.temperature is None:  # under a budget, the loss is too steep in the KL to judge by
+        if self.finetuning.temperature is None:  # under a budget, the loss is too steep in the KL to judge by
             self.watched = "kl"
         # In lists, so that they are neither trained nor saved.
-        self.reward = [_aimed(as_reward(reward), model, given.label)]
-        self.copies = (
-            [] if isinstance(model, Adapted) else [copy.deepcopy(model).requires_grad_(False).eval()]
-        )
+        self._reward = [_aimed(as_reward(reward), model, self.finetuning.label)]
+        self.copies: list[Denoiser] = []
+        if not isinstance(model, Adapted):
+            self.copies.append(copy.deepcopy(model).requires_grad_(False).eval())
         self.register_buffer("deviation", torch.zeros(()))
+
+    @property
+    def reward(self) -> Reward:
+        return self._reward[0]
 
     def setup(self, stage: str) -> None:
         self.trainer.limit_val_batches = 0  # held-out images have nothing to say about a reward
 
     def on_fit_start(self) -> None:
-        for module in (self.model, *self.reward, *self.copies):
+        for module in (self.model, self.reward, *self.copies):
             module.to(self.device).eval()  # with dropout, a step evaluated again would be another step
 
     def on_train_start(self) -> None:
@@ -98,53 +117,49 @@ class Finetuning(Objective):
         return RUNAWAY + self.finetuning.temperature * self.runaway_kl / float(self.deviation)
 
     def guided(self, model: Denoiser) -> Denoiser:
+        """Return the model under CFG at the scale that it is trained for."""
         return CFG(model, self.scale)
 
     @contextmanager
     def base(self, model: Denoiser) -> Iterator[Denoiser]:
-        """The base of `model`, which is `self.model` or its average, for a while."""
+        """Give the base of `model`, which is `self.model` or its EMA copy, for a while."""
         with model.at(0) if isinstance(model, Adapted) else nullcontext(self.copies[0]) as base:
             yield base
         torch.clear_autocast_cache()  # weights that were cast under no_grad would pass no gradient
 
     def rewards(self, samples: Tensor, condition: Condition) -> Tensor:
+        """Return the (B,) rewards of (B, *shape) samples, which are decoded first."""
         return self.score(self.model.decode(samples), condition)
 
     def score(self, decoded: Tensor, condition: Condition) -> Tensor:
-        """(B,) rewards, in float32. Pixels are clamped: what no image file can hold must earn nothing."""
+        """Return (B,) float32 rewards. Pixels are clamped: what no image file holds must earn nothing."""
         x = decoded.clamp(-1, 1) if self.images else decoded
         with torch.autocast(x.device.type, enabled=False):
-            return self.reward[0].measure(x, condition, finite=True)
+            return self.reward.measure(x, condition, finite=True)
 
     def ascent(self, paths: Paths) -> tuple[Tensor, Tensor]:
-        """The rewards, and their gradient in the samples. The decoder's graph is freed at once."""
-        name, x = self.reward[0].name, paths.samples.detach().requires_grad_()
+        """Return the (B,) rewards, and their gradient in the samples. The decoder's graph is freed."""
+        x = paths.samples.detach().requires_grad_()
         try:
             rewards = self.rewards(x, paths.condition)
         except RuntimeError as error:
             if "Tensor that requires grad" not in str(error):
                 raise
-            raise _no_gradient(name) from error
+            raise _no_gradient(self.reward.name) from error
         if not rewards.requires_grad:
-            raise _no_gradient(name)
+            raise _no_gradient(self.reward.name)
         return rewards.detach(), torch.autograd.grad(rewards.sum(), x)[0]
 
-    def everyone(self, values: Tensor) -> Tensor:
-        """The rows of all ranks, in the order of the global batch. They never leave the device."""
-        if self.trainer.world_size == 1:
-            return values.detach()
-        gathered = values.new_empty(self.trainer.world_size, *values.shape)
-        torch.distributed.all_gather(list(gathered), values.detach().contiguous())
-        return gathered.flatten(0, 1)
-
     def roll_out(self, condition: Condition, randomness: Randomness, attached: int = 0) -> Paths:
+        """Draw one path for each stream of `randomness`. The last `attached` steps keep their gradient."""
         if not self.calibrated:
             self.calibrate(condition, randomness.fork("calibration"))
         return roll_out(self.guided(self.model), condition, self.finetuning.steps, randomness, attached)
 
     @torch.no_grad()
     def calibrate(self, condition: Condition, randomness: Randomness) -> None:
-        self.reward[0].check(condition)
+        """Measure the `deviation` of the base's rewards under one condition."""
+        self.reward.check(condition)
         self.model.check(condition)
         rounds = max(2, math.ceil(CALIBRATION / (len(randomness.keys) * self.trainer.world_size)))
         with self.base(self.model) as base:
@@ -153,11 +168,11 @@ class Finetuning(Objective):
                 for k in range(rounds)
             )
             rewards = torch.stack([self.rewards(path.samples, condition) for path in paths], 1)
-        self.reward[0].verify()
-        self.deviation.copy_(self.everyone(rewards).double().var(1).mean().sqrt())
+        self.reward.verify()
+        self.deviation.copy_(ranks.concatenated(rewards).double().var(1).mean().sqrt())
         if not self.deviation:
             raise UserError(
-                f"The reward {self.reward[0].name} is the same for every sample of the base, so there is "
+                f"The reward {self.reward.name} is the same for every sample of the base, so there is "
                 "nothing to learn from. Give one that also tells near misses from far ones."
             )
         self.calibrated = True
@@ -198,31 +213,38 @@ class Finetuning(Objective):
         return Visit(steps, clean, change, kl, share)
 
     def temperature(self, kl: Tensor) -> Tensor:
-        """lambda, given the (B,) KLs of this rank's paths."""
+        """Return lambda, given the (B,) KLs of this rank's paths."""
         if self.finetuning.temperature is not None:
             return torch.full_like(self.deviation, self.finetuning.temperature)
-        excess = (self.everyone(kl).mean() / self.kl_budget).clamp(min=1)
+        excess = (ranks.concatenated(kl).mean() / self.kl_budget).clamp(min=1)
         return self.finetuning.relative * self.deviation * excess**4
 
     def regularised(self, rewards: Tensor, gain: Tensor, visit: Visit, unit: Tensor | None = None) -> Losses:
-        """The loss (lambda KL - r) / deviation. `gain` (B,) stands in for r in the gradient."""
+        """Return the loss (lambda KL - r) / deviation, with the figures reward, kl and temperature.
+
+        Args:
+            rewards: (B,) values of r. They give the loss its value.
+            gain: (B,) values that stand in for r in the gradient.
+            visit: The steps that give the KL.
+            unit: (B,) values that stand in for the deviation in the gradient.
+        """
         temperature = self.temperature(visit.kl)
         descent = (temperature * visit.kl - gain) / (self.deviation if unit is None else unit)
         loss = ((temperature * visit.kl - rewards) / self.deviation).detach() + (descent - descent.detach())
         figures = {"reward": rewards, "kl": visit.kl, "temperature": temperature.expand_as(loss)}
-        return {"loss": loss} | figures, None
+        return Losses({"loss": loss} | figures)
 
-    def on_before_optimizer_step(self, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if (self.global_step + 1) % logging_period(self.trainer) == 0:  # the host is about to wait anyway
-            self.reward[0].verify()
+            self.reward.verify()
 
     def require_finite(self) -> None:
-        self.reward[0].verify()
+        self.reward.verify()
         super().require_finite()
 
 
 def _aimed(reward: Reward, model: Denoiser, label: str | None) -> Reward:
-    """The reward with its one label, or else checked against the model's conditions."""
+    """Return the reward for its one label, or else check it against the model's conditions."""
     if isinstance(reward, Event):
         raise UserError(f"Fine-tuning needs finite rewards, and {reward.name} is an event. Give a penalty.")
     if label is not None:

@@ -2,34 +2,43 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from scoresteer import ranks
+from scoresteer.datamodules.unpacking import unpack
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
-from scoresteer.lightning_modules.objective import Losses
+from scoresteer.lightning_modules.objective import Losses, ObjectiveOptions
 from scoresteer.lightning_modules.predictors import NoisyObjective
 from scoresteer.networks.predictor import LogH
+from scoresteer.settings.section import Given
+from scoresteer.settings.training import Times
 from scoresteer.steering.population import check_counts, log_mean_exp
 from scoresteer.steering.reward import RewardLike, as_reward
 
 MOST_LOG_WEIGHT = 40.0  # above the offset: the squared gradient still fits in float32
 
 
-class LearnedH(NoisyObjective):
+class LearnedH(NoisyObjective[LogH]):
     """min E[softplus(f) + psi softplus(-f)], whose minimiser is f = log E[psi | x_t] for any psi >= 0.
 
     Here psi = exp(r(x_0) / temperature - offset) and f = log h - offset. The batches are the base's
-    data, or its samples. The reward may be a black box or an `Event`; it sees `decode(x_0)`.
-    """
+    data, or its samples.
 
-    model: LogH
+    Args:
+        model: The network for log h, with the base's schedule.
+        reward: A function of `decode(x_0)`. It may be a black box, or an `Event`.
+        temperature: What the reward is divided by.
+        decode: Turns batches of latents into pixels.
+        times: The keys of the config's `loss.times`.
+        options: Those of `Objective`.
+    """
 
     def __init__(
         self,
@@ -37,19 +46,22 @@ class LearnedH(NoisyObjective):
         reward: RewardLike,
         temperature: float = 1.0,
         decode: Callable[[Tensor], Tensor] | None = None,
-        **options: Any,
+        times: Given[Times] = None,
+        **options: Unpack[ObjectiveOptions],
     ) -> None:
-        super().__init__(model, **options)
+        super().__init__(model, times, **options)
         check_counts(temperature=temperature)
         guide = as_reward(reward)
         if guide.field != ("label" if model.classes else None):
+            takes = f"a {guide.field}" if guide.field else "no label"
             raise UserError(
-                f"The reward {guide.name} takes {f'a {guide.field}' if guide.field else 'no label'}. h can "
-                "be learned for a reward of the sample alone, or of a label if h.labels names the classes."
+                f"The reward {guide.name} takes {takes}. h can be learned for a reward of the sample alone, "
+                "or of a label if h.labels names the classes."
             )
         self.labels = class_indices(model.classes, guide.classes or model.classes) if model.classes else None
         self.reward = [guide]  # in a list, so that it is neither trained, sharded nor saved
-        self.temperature, self.decode = temperature, decode
+        self.temperature = temperature
+        self.decode = decode
 
     def tolerated_rise(self) -> float:
         """Return the most that the two terms can rightly cost a typical sample, once rare ones raise h."""
@@ -64,16 +76,17 @@ class LearnedH(NoisyObjective):
             values = reward(x)[:, None] if self.labels is None else reward.table(x, self.labels.to(x.device))
         return values.float() / self.temperature
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
         if self.global_step == 0 and batch_idx == 0:
-            parts = ranks.gather(self.log_weights(batch if isinstance(batch, Tensor) else batch[0]).cpu())
+            parts = ranks.gather(self.log_weights(unpack(batch).x).cpu())
             self.model.offset.copy_(ranks.first(lambda: _first_guess(torch.cat(parts))))
 
     def losses(self, model: LogH, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         log_h, fraction = self.on_noisy(model, x, randomness)
         psi = (self.log_weights(x) - model.offset).clamp(max=MOST_LOG_WEIGHT).exp()
         # The second term is the limit of pure noise, which few training times come near. There h is Z.
-        return {"loss": _logistic(log_h - model.offset, psi) + _logistic(model.bias, psi)}, fraction
+        loss = _logistic(log_h - model.offset, psi) + _logistic(model.bias, psi)
+        return Losses({"loss": loss}, fraction)
 
 
 def _logistic(f: Tensor, psi: Tensor) -> Tensor:
@@ -81,7 +94,7 @@ def _logistic(f: Tensor, psi: Tensor) -> Tensor:
 
 
 def _first_guess(log_weights: Tensor) -> Tensor:
-    """log Z for each output. One that the batch never met is taken for as rare as the rarest that it did."""
+    """Return log Z for each output. An event that never happened counts as the rarest one that did."""
     log_z = log_mean_exp(log_weights.T)
     if log_z.isneginf().all():
         raise UserError(

@@ -1,78 +1,115 @@
-"""What every objective shares: randomness, optimiser, schedule, average, logging and guards."""
+"""What every objective shares: randomness, optimiser, schedule, EMA, logging and guards."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, cast
 
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from scoresteer.datamodules.unpacking import unpack
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
+from scoresteer.networks.checkpoints import SavedEMAs
 from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
 from scoresteer.optim import owned
-from scoresteer.optim.ema import Average
+from scoresteer.optim.ema import EMA
+from scoresteer.optim.logs import logging_period, record
 from scoresteer.optim.meter import Meter
 from scoresteer.optim.muon import Muon
 from scoresteer.optim.norms import clip, total_norm
 from scoresteer.optim.overflow import Diverged, Journal, RunningStatistics, Step
 from scoresteer.optim.schedule import Budget, learning_rate
+from scoresteer.optim.seeding import seeded
 from scoresteer.optim.sharding import arrange
 from scoresteer.settings import training as settings
 from scoresteer.settings.section import Given
 
-Losses = tuple[
-    dict[str, Tensor], Tensor | None
-]  # (B,) figures, "loss" among them; and each one's noise fraction
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def logging_period(trainer: Any) -> int:
-    return trainer.log_every_n_steps or 50  # a barebones Trainer has none, and NaN must still be noticed
+class Losses(NamedTuple):
+    """What `Objective.losses` returns. A plain tuple of the same two values does as well.
 
-
-def record(trainer: Trainer, metrics: dict[str, Any], step: int) -> None:
-    """Log on the axis of optimiser steps, which neither accumulation nor a resume disturbs."""
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics, step)
-
-
-class Objective(LightningModule):
-    """Trains the trainable part of `model` on `losses`. A batch is x, (x,) or (x, condition).
-
-    `optimizer`, `ema` and `execution` take the keys of the config's sections of those names.
-    A subclass's own parameters and submodules are trained and saved too, but are no part of the model or of
-    its EMA.
+    Attributes:
+        figures: (B,) values by name. The mean of "loss" is minimised, and all are logged as train/NAME
+            and val/NAME.
+        noise_fraction: (B,) values of sigma / (alpha + sigma), to log the figures by noise level too.
     """
 
-    watched = "loss"  # the figure of `losses` whose lasting rise means that training has diverged
+    figures: dict[str, Tensor]
+    noise_fraction: Tensor | None = None
+
+
+class ObjectiveOptions(TypedDict, total=False):
+    """The keyword arguments of `Objective`, which a subclass hands on."""
+
+    seed: int
+    optimizer: Given[settings.Optimizer]
+    ema: Given[settings.EMA]
+    execution: Given[settings.Execution]
+
+
+class Objective(LightningModule, Generic[Model]):
+    """Trains the trainable part of `model` on `losses`. A batch is x, (x,) or (x, condition).
+
+    A subclass's own parameters and submodules are trained and saved too, but are no part of the model or of
+    its EMA.
+
+    Args:
+        model: The module to train.
+        seed: The seed of the training noise.
+        optimizer: The keys of the config's section of that name, as are `ema` and `execution`.
+
+    Attributes:
+        lr_multipliers: Multiples of the schedule's learning rate for the objective's own parameters or
+            submodules, by name, such as {"projector": 10}.
+        progress_figures: The figures of `losses` that the progress bar shows.
+        watched: The figure of `losses` whose lasting rise means that training has diverged.
+        counts_flops: Whether one more call of `losses`, on a copy of the model, measures a step's FLOPs.
+    """
+
+    lr_multipliers: Mapping[str, float] = {}
+    progress_figures: Sequence[str] = ("loss",)
+    watched = "loss"
+    counts_flops = False
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         seed: int = 0,
         optimizer: Given[settings.Optimizer] = None,
-        ema: Given[settings.Average] = None,
+        ema: Given[settings.EMA] = None,
         execution: Given[settings.Execution] = None,
     ) -> None:
         super().__init__()
         set_autocast(model, None)  # it may have been loaded for sampling; here the Trainer's precision holds
-        self.model, self.seed = model, seed
-        self.optimizer_settings, self.execution = (
-            settings.Optimizer.given(optimizer),
-            settings.Execution.given(execution),
-        )
-        self.average = Average(model, **settings.Average.given(ema).model_dump())
+        self.model = model
+        self.seed = seed
+        self.optimizer_settings = settings.Optimizer.given(optimizer)
+        self.execution = settings.Execution.given(execution)
+        ema_settings = settings.EMA.given(ema)
+        self.ema = EMA(model, ema_settings.length, ema_settings.others)
         self.meters = {"train": Meter(finite_only=True), "val": Meter()}
         self.journal = Journal()
         self.on_review: Callable[[list[Step]], None] | None = None  # it runs on rank 0
-        self.progress, self.samples_per_step, self.arranged = 0.0, 0, False
-        self.latest: dict[str, float] = {}
-        self.validating: list[nn.Module] = []  # in a list, so that it does not become a submodule
+        self.progress = 0.0  # the share of the budget that is spent
+        self.samples_per_step = 0
+        self.latest: dict[str, float] = {}  # the training figures that were logged last
+        self._is_arranged = False
+        self._validated_model: list[Model] = []  # in a list, so that it does not become a submodule
 
-    def losses(self, model: Any, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
-        """The per-sample loss of `model`, which is `self.model` in training and its average in validation."""
+    def losses(self, model: Model, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
+        """Return the loss of each sample, and any other figures to log.
+
+        Args:
+            model: `self.model` in training, and a copy with the EMA's weights in validation.
+            x: (B, *shape) clean samples.
+            condition: Their conditions.
+            randomness: One stream for each sample. Draws from it repeat on a resume, on any number of ranks.
+        """
         raise NotImplementedError
 
     def tolerated_rise(self) -> float:
@@ -83,48 +120,87 @@ class Objective(LightningModule):
         """Return the trainable parameters and the buffers that are the objective's, and not the model's."""
         return owned.owned_state(self, self.model)
 
-    def averaged(self, length: float | None = None) -> Any:
-        """A frozen copy of the model with the averaged weights: the one to sample from."""
-        model, trainer = self.average.model(length), self._trainer
-        device = trainer.strategy.root_device if trainer else self.device
-        prepare_for_sampling(model, str(trainer.precision) if trainer else "auto", device)
+    def multipliers_by_parameter(self) -> dict[Tensor, float]:
+        """Return `lr_multipliers` for each parameter that it covers, or refuse a name that covers none."""
+        return owned.multipliers_by_parameter(self.owned_state(), self.lr_multipliers)
+
+    def averaged(self, length: float | None = None) -> Model:
+        """Return a frozen copy of the model with the EMA's weights. This is the one to sample from.
+
+        Args:
+            length: One of `ema.others`, in place of the main EMA.
+        """
+        model = self.ema.model(length)
+        if self._trainer:
+            prepare_for_sampling(model, str(self.trainer.precision), self.trainer.strategy.root_device)
+        else:
+            prepare_for_sampling(model, "auto", self.device)
         return model
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+    def training_step(self, batch: object, batch_idx: int) -> Tensor:
         x, condition, _ = unpack(batch)
-        accumulate, world = self.trainer.accumulate_grad_batches, self.trainer.world_size
-        part = batch_idx % accumulate * world + self.global_rank
+        accumulate = self.trainer.accumulate_grad_batches
+        world = self.trainer.world_size
         self.samples_per_step = len(x) * world * accumulate
+        part = batch_idx % accumulate * world + self.global_rank  # of the global batch
         position = torch.arange(part * len(x), (part + 1) * len(x), device=x.device)
         randomness = Randomness.of(self.seed, position).fork("train", self.global_step)
         if batch_idx % accumulate == 0:
             self.statistics.remember()
-        with _seeded(hash((self.seed, self.global_step, part)) % 2**63, x.device):
-            values, fraction = self.losses(self.model, x, condition, randomness)
-        self.journal.add_values(self.global_step + 1, part, values[self.watched])
-        self.meters["train"].add(values, fraction)
-        return values["loss"].mean()
+        with seeded(hash((self.seed, self.global_step, part)) % 2**63, x.device):
+            figures, fraction = self._checked(self.losses(self.model, x, condition, randomness))
+        self.journal.add_values(self.global_step + 1, part, figures[self.watched])
+        self.meters["train"].add(figures, fraction)
+        return figures["loss"].mean()
+
+    def _checked(self, result: object) -> Losses:
+        """Return what `losses` gave, or say how it should look."""
+        method = f"{type(self).__name__}.losses"
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict)):
+            raise UserError(
+                f'{method} returned a {type(result).__name__}. Return ss.Losses({{"loss": ...}}), with one '
+                "value for each sample."
+            )
+        figures, fraction = result
+        for name in ("loss", self.watched):
+            if name not in figures:
+                raise UserError(f"{method} returned no figure named {name!r}. Add it.")
+        for name, value in figures.items():
+            if not (isinstance(value, Tensor) and value.ndim == 1):
+                raise UserError(
+                    f"The figure {name!r} of {method} should be a tensor of shape (B,), with one value for "
+                    "each sample. Take no mean over the batch."
+                )
+        return Losses(figures, fraction)
 
     def configure_model(self) -> None:
-        if not self.arranged and self._trainer:
+        if not self._is_arranged and self._trainer:
             arrange(self.model, self.execution, self.trainer.strategy.root_device, self.device_mesh)
-            self.arranged = True
+            self._is_arranged = True
 
     def configure_optimizers(self) -> Muon:
-        self.average.start()
+        self.ema.start()
         self.statistics = RunningStatistics(self)
         # DDP keeps all of this module in step over the ranks. FSDP knows of the model alone.
         self.unmanaged = [] if self.device_mesh is None else list(self.owned_state().values())
         owned.broadcast(self.unmanaged)
         dtype = reduced_dtype(str(self.trainer.precision), self.trainer.strategy.root_device)
-        return Muon(self, self.optimizer_settings, dtype)
+        return Muon(self, self.optimizer_settings, dtype, self.multipliers_by_parameter())
+
+    @property
+    def _muon(self) -> Muon:
+        """The optimiser, without the wrapper in which Lightning hands it to hooks."""
+        return cast(Muon, self.trainer.optimizers[0])
 
     def on_train_start(self) -> None:
         self.budget = Budget(self.trainer)
         self.progress = self.budget.spent(self.global_step)
 
     def configure_gradient_clipping(
-        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
     ) -> None:
         """Clip the gradients, and have the optimiser skip an update whose gradients are not finite."""
         owned.average_gradients(self.unmanaged)
@@ -132,7 +208,8 @@ class Objective(LightningModule):
         limit = self.optimizer_settings.clip if gradient_clip_val is None else gradient_clip_val
         norm = clip([p.grad for p in parameters if p.grad is not None], limit)
         self.meters["train"].add({"gradient_norm": norm[None]})
-        optimizer.skip = skip = ~norm.isfinite()
+        skip = ~norm.isfinite()
+        self._muon.skip = skip
         step = self.global_step + 1
         if getattr(self.trainer.precision_plugin, "scaler", None):  # it finds its scale by overflowing
             skip = skip & self.journal.overflowed(step)
@@ -140,22 +217,26 @@ class Objective(LightningModule):
         self.journal.add_skip(step, skip)
 
     def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+        self,
+        epoch: int,
+        batch_idx: int,
+        optimizer: object,
+        optimizer_closure: Callable[[], object] | None = None,
     ) -> None:
+        assert isinstance(optimizer, Optimizer) and optimizer_closure is not None
         step = self.global_step + 1
         rate = learning_rate(self.progress + 0.5 / self.budget.steps, self.optimizer_settings)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+        self._muon.set_rate(rate)
         self.descend(optimizer, optimizer_closure)
-        self.average.update(step)
+        self.ema.update(step)
         self.progress = self.budget.spent(step)
         if step % logging_period(self.trainer) == 0 or self.progress >= 1:
             self.review()  # from here on the host waits for the device
             self.latest = self.meters["train"].read("train")
             record(self.trainer, self.latest | {"train/lr": rate}, step)
 
-    def descend(self, optimizer: Any, closure: Any) -> None:
-        """Update the weights from one step's batches."""
+    def descend(self, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
+        """Update the weights from one step's batches. `closure` runs the forward and backward pass."""
         optimizer.step(closure=closure)
 
     def review(self) -> None:
@@ -185,52 +266,30 @@ class Objective(LightningModule):
             )
 
     def on_validation_start(self) -> None:
-        self.validating, self.validated = [self.averaged()], 0
+        self._validated_model = [self.averaged()]
+        self._validated_samples = 0
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        """The loss of the averaged weights. A sample gets the same time and noise in every validation."""
-        x, condition, index = unpack(batch)
-        if index is None:
-            index = (
-                self.validated + torch.arange(len(x), device=x.device)
-            ) * self.trainer.world_size + self.global_rank
-        self.validated += len(x)
-        randomness = Randomness.of(0, index).fork("validation")
-        self.meters["val"].add(*self.losses(self.validating[0], x, condition, randomness))
+    def validation_step(self, batch: object, batch_idx: int) -> None:
+        """Measure the EMA's loss. A sample gets the same time and noise in every validation."""
+        x, condition, indices = unpack(batch)
+        if indices is None:
+            on_this_rank = self._validated_samples + torch.arange(len(x), device=x.device)
+            indices = on_this_rank * self.trainer.world_size + self.global_rank
+        self._validated_samples += len(x)
+        randomness = Randomness.of(0, indices).fork("validation")
+        figures, fraction = self._checked(self.losses(self._validated_model[0], x, condition, randomness))
+        self.meters["val"].add(figures, fraction)
 
     def on_validation_epoch_end(self) -> None:
-        metrics, self.validating = self.meters["val"].read("val"), []
+        self._validated_model = []
+        metrics = self.meters["val"].read("val")
         if metrics and not self.trainer.sanity_checking:
             self.trainer.callback_metrics["val/loss"] = torch.tensor(metrics["val/loss"])
             record(self.trainer, metrics, self.global_step)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: dict[str, object]) -> None:
         self.require_finite()
-        checkpoint |= self.average.save()
+        checkpoint.update(self.ema.save())
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.average.load(checkpoint)
-
-
-def unpack(batch: Any) -> tuple[Tensor, Condition, Tensor | None]:
-    """x, the condition, and the samples' indices if the loader gives them."""
-    parts: list[Any] = [*batch, None, None] if isinstance(batch, list | tuple) else [batch, None, None]
-    if not (isinstance(parts[0], Tensor) and parts[0].is_floating_point()):
-        raise UserError(
-            "A batch should be x or (x, condition), where x is a float tensor of about unit scale."
-        )
-    return parts[0], parts[1], parts[2]
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's own generators for a while, and then put them back as they were.
-
-    Dropout layers draw from them, so a seed for each step lets a resumed run repeat their draws.
-    """
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] if on_gpu else []):
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            torch.cuda.manual_seed(seed)
-        yield
+    def on_load_checkpoint(self, checkpoint: dict[str, object]) -> None:
+        self.ema.load(cast(SavedEMAs, checkpoint))

@@ -1,7 +1,7 @@
 """The noisy classifier (Dhariwal and Nichol, 2021) and the clean predictor (Bansal et al., 2023)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, Unpack
 
 import torch
 from torch import Tensor
@@ -10,16 +10,22 @@ from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.losses import training_times
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
-from scoresteer.lightning_modules.objective import Losses, Objective
+from scoresteer.lightning_modules.objective import Losses, Objective, ObjectiveOptions
 from scoresteer.networks.predictor import Predictor
 from scoresteer.settings.section import Given
 from scoresteer.settings.training import Times
 from scoresteer.steering.likelihood import log_probability
 
+Guide = TypeVar("Guide", bound=Predictor)
+
 
 def classification(logits: Tensor, label: Tensor) -> dict[str, Tensor]:
-    """Cross-entropy, accuracy and calibration: the Brier score, and confidence less accuracy."""
-    loss, probability = -log_probability(logits, label), logits.detach().float().softmax(1)
+    """Return (B,) figures of (B, classes) logits: cross-entropy, accuracy, and two of calibration.
+
+    Those are the Brier score, and the confidence less the accuracy.
+    """
+    loss = -log_probability(logits, label)
+    probability = logits.detach().float().softmax(1)
     confidence, guess = probability.max(1)
     accuracy = (guess == label).float()
     brier = probability.square().sum(1) - 2 * (-loss.detach()).exp() + 1
@@ -32,38 +38,51 @@ def _target(condition: Condition, name: str) -> Tensor:
     return fields(condition)[name]
 
 
-class NoisyObjective(Objective):
+class NoisyObjective(Objective[Guide]):
     """An objective on x_t, under the model's schedule. `times` takes the keys of `loss.times`."""
 
-    def __init__(self, model: Predictor, times: Given[Times] = None, **options: Any) -> None:
+    def __init__(self, model: Guide, times: Given[Times] = None, **options: Unpack[ObjectiveOptions]) -> None:
         if model.schedule is None:
             raise UserError("This objective trains on noisy samples: give the model its base's schedule.")
         super().__init__(model, **options)
-        self.schedule, self.times = model.schedule, Times.given(times)
+        self.schedule = model.schedule
+        self.times = Times.given(times)
 
     def on_noisy(self, model: Predictor, x: Tensor, randomness: Randomness) -> tuple[Tensor, Tensor]:
-        """The model's outputs for x at random times, and their noise fractions."""
+        """Return the model's (B, outputs) values for x at random times, and the (B,) noise fractions."""
         t = training_times(self.schedule, randomness.fork("time").uniform(), self.times)
         noisy = self.schedule.diffuse(x, randomness.fork("noise").normal(x.shape[1:]), t)
         return model(noisy, t), self.schedule.fraction(t)
 
 
-class NoisyClassifier(NoisyObjective):
-    """min E[-log c(y | x_t, t)]. Accuracy and calibration are logged by noise level."""
+class NoisyClassifier(NoisyObjective[Predictor]):
+    """min E[-log c(y | x_t, t)]. Accuracy and calibration are logged by noise level.
+
+    Args:
+        model: A predictor with classes, and with the schedule of the base that it will guide.
+        times: The keys of the config's `loss.times`.
+        options: Those of `Objective`.
+    """
 
     def losses(self, model: Predictor, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         logits, fraction = self.on_noisy(model, x, randomness)
-        return classification(logits, _target(condition, "label")), fraction
+        return Losses(classification(logits, _target(condition, "label")), fraction)
 
 
-class CleanPredictor(Objective):
+class CleanPredictor(Objective[Predictor]):
     """Cross-entropy on the label if the model has classes, and else squared error on the vector.
 
-    `decode` turns batches of latents into the pixels that guidance will show the predictor.
+    Args:
+        model: A predictor without a schedule.
+        decode: Turns batches of latents into the pixels that guidance will show the predictor.
+        options: Those of `Objective`.
     """
 
     def __init__(
-        self, model: Predictor, decode: Callable[[Tensor], Tensor] | None = None, **options: Any
+        self,
+        model: Predictor,
+        decode: Callable[[Tensor], Tensor] | None = None,
+        **options: Unpack[ObjectiveOptions],
     ) -> None:
         super().__init__(model, **options)
         self.decode = decode
@@ -73,7 +92,7 @@ class CleanPredictor(Objective):
             x = self.decode(x) if self.decode else x
         output = model(x)
         if model.classes:
-            return classification(output, _target(condition, "label")), None
+            return Losses(classification(output, _target(condition, "label")))
         target = _target(condition, "vector").view_as(output)
         target = torch.where(target.isnan(), output.detach(), target)  # what is absent costs nothing
-        return {"loss": (output - target).square().mean(1)}, None
+        return Losses({"loss": (output - target).square().mean(1)})

@@ -21,7 +21,7 @@ from scoresteer.records.run import Run, check_version
 from scoresteer.settings.config import Config
 from scoresteer.settings.evaluation import no_such_average
 from scoresteer.settings.model import Signature
-from scoresteer.settings.training import Average
+from scoresteer.settings.training import EMA
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Stored:
             return self
         if length not in self.emas:
             raise no_such_average(length, self.emas)
-        config = self.config.model_copy(update={"ema": Average(length=length, others=())})
+        config = self.config.model_copy(update={"ema": EMA(length=length, others=())})
         return replace(self, config=config, emas={length: self.emas[length]})
 
 

@@ -6,20 +6,58 @@ import os
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import torch
+from torch import Tensor
 
 from scoresteer.errors import Damaged, DiskFull, UserError, exhausted_memory
 from scoresteer.files import atomic
 from scoresteer.records.run import FORMAT_VERSION, Run, check_version
+from scoresteer.records.schemas import CheckpointHeader
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 log = logging.getLogger(__name__)
 
 FOLDER_ATTRIBUTE = 0x10  # MS-DOS's, in an entry of a zip directory
 
 
-def write(path: Path, checkpoint: dict[str, Any]) -> None:
+class SavedEMAs(TypedDict, total=False):
+    ema: dict[str, Tensor]  # of the length `ema.length`
+    averages: dict[float, dict[str, Tensor]]  # the other EMAs, by length
+
+
+class SavedDivergence(TypedDict, total=False):
+    """The fields of `optim.divergence.Divergence`."""
+
+    window: list[float]
+    lowest_median: float
+    lowest_level: float
+    median: float
+    high_since: int | None
+    calm: bool
+    good_checkpoint: int
+    new_checkpoint: int | None
+    skipping: bool
+
+
+class CheckpointData(CheckpointHeader, SavedEMAs, total=False):
+    """What a checkpoint holds. Older formats lack some keys, and a new run resumes from an empty one."""
+
+    step: int
+    seconds: float  # of training so far
+    weights: dict[str, Tensor]  # the model's trained state
+    objective: dict[str, Tensor]  # the objective's own parameters and buffers
+    optimizer: dict[str, Tensor]  # by "parameter:key"
+    precision: dict[str, Any]  # the state of Lightning's loss scaler, if there is one
+    divergence: SavedDivergence
+    retention: dict[str, Any]
+
+
+def write(path: Path, checkpoint: CheckpointData) -> None:
+    """Save a checkpoint in the present format. After any failure, `path` is what it was before."""
     try:
         with atomic(path) as file:
             torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
@@ -38,7 +76,7 @@ class _WatchedFile(io.FileIO):
 
     failure: OSError | None = None
 
-    def readinto(self, buffer: Any) -> int | None:
+    def readinto(self, buffer: "WriteableBuffer") -> int | None:
         try:
             return super().readinto(buffer)
         except OSError as error:
@@ -53,7 +91,7 @@ class _Archive(io.BufferedReader):
         return super().read(whole if size is None or size < 0 else min(size, whole))
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path) -> CheckpointData:
     """Return a checkpoint. Only the file's own bytes make it `Damaged`, never the machine's troubles."""
     watched = _WatchedFile(path)
     with _Archive(watched) as file:
@@ -83,15 +121,16 @@ def _verify(file: _Archive) -> None:
                 is_folder = member.external_attr & FOLDER_ATTRIBUTE
                 if is_folder or member.compress_type or member.compress_size != member.file_size:
                     raise zipfile.BadZipFile(f"wrong entry for {member.filename!r}")
-            if name := archive.testzip():
-                raise zipfile.BadZipFile(f"wrong checksum in {name!r}")
+            damaged = archive.testzip()
+            if damaged:
+                raise zipfile.BadZipFile(f"wrong checksum in {damaged!r}")
     except (ValueError, OverflowError, EOFError, OSError, RuntimeError) as error:  # of impossible fields
         if exhausted_memory(error):
             raise
         raise zipfile.BadZipFile(str(error)) from error
 
 
-def _load(file: _Archive) -> dict[str, Any]:
+def _load(file: _Archive) -> CheckpointData:
     file.seek(0)
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True)
@@ -105,10 +144,10 @@ def _load(file: _Archive) -> dict[str, Any]:
         raise
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise zipfile.BadZipFile("it has no format version")
-    return checkpoint
+    return cast(CheckpointData, checkpoint)
 
 
-def newest_sound(run: Run) -> tuple[Path, dict[str, Any]]:
+def newest_sound(run: Run) -> tuple[Path, CheckpointData]:
     """Return the newest checkpoint that reads. Damaged ones after it are reported."""
     paths = list(run.checkpoints().values())
     for path in reversed(paths):

@@ -1,14 +1,20 @@
 """Telling a run that has diverged from one that is noisy or has a passing spike."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 import numpy as np
 
-SHORT, LONG = 8, 256  # samples in the two windows; each also holds at least the whole of the last step
+from scoresteer.networks.checkpoints import SavedDivergence
+
+# Samples in the two windows. Each also holds at least the whole of the last step.
+SHORT = 8
+LONG = 256
 SIGMAS = 3.0  # of the interval around a window's median
 CALM = 0.1  # the share of the tolerated rise that still counts as no rise
-LEAST_PATIENCE, MOST_PATIENCE = 500, 5000  # steps; between them, a tenth of the run so far
+# Steps for which the loss may stay high. Between these limits, it is a tenth of the run so far.
+LEAST_PATIENCE = 500
+MOST_PATIENCE = 5000
 
 
 def median_interval(values: np.ndarray) -> tuple[float, float, float]:
@@ -75,6 +81,16 @@ class Divergence:
         patience = min(max(LEAST_PATIENCE, self.high_since // 10), MOST_PATIENCE)
         return finished or step - self.high_since >= patience
 
-    def state(self) -> dict[str, object]:
+    def state(self) -> SavedDivergence:
         """Return the fields as plain values, for a checkpoint."""
-        return asdict(self)
+        return SavedDivergence(
+            window=list(self.window),
+            lowest_median=self.lowest_median,
+            lowest_level=self.lowest_level,
+            median=self.median,
+            high_since=self.high_since,
+            calm=self.calm,
+            good_checkpoint=self.good_checkpoint,
+            new_checkpoint=self.new_checkpoint,
+            skipping=self.skipping,
+        )

@@ -11,7 +11,7 @@ BINS = 5  # of the noise fraction sigma / (alpha + sigma)
 
 
 class Meter:
-    """With `finite_only`, values that are NaN or infinite are not counted."""
+    """Means of named figures, overall and by noise level. `finite_only` leaves out NaN and infinity."""
 
     def __init__(self, finite_only: bool = False) -> None:
         self.finite_only = finite_only
@@ -30,7 +30,7 @@ class Meter:
             self.sums[name].index_add_(1, bins.long(), counted)
 
     def read(self, prefix: str) -> dict[str, float]:
-        """The means over all ranks since the last reading. Every rank must call it, and gets them."""
+        """Return the means over all ranks since the last reading. Every rank must call it."""
         parts = ranks.gather({name: sums.cpu() for name, sums in self.sums.items()})
         self.sums = {}
         return ranks.first(lambda: _means(parts, prefix))
@@ -47,7 +47,6 @@ def _means(parts: list[dict[str, Tensor]], prefix: str) -> dict[str, float]:
             continue
         means[f"{prefix}/{name}"] = (totals.sum() / counts.sum()).item()
         for k in counts[:BINS].nonzero()[:, 0].tolist():
-            means[f"{prefix}/{name}_by_noise/{k / BINS:.1f}-{(k + 1) / BINS:.1f}"] = (
-                totals[k] / counts[k]
-            ).item()
+            interval = f"{k / BINS:.1f}-{(k + 1) / BINS:.1f}"
+            means[f"{prefix}/{name}_by_noise/{interval}"] = (totals[k] / counts[k]).item()
     return means

@@ -1,4 +1,4 @@
-"""Keeping one bad batch out of the weights, with no wait for the device, and telling of it afterwards."""
+"""Skipping an update that is not finite, with no wait for the device, and logging it afterwards."""
 
 import logging
 from collections import deque
@@ -19,7 +19,7 @@ MOST_NAMED = 5  # steps, or samples, in one message
 
 
 class Diverged(UserError):
-    """Training cannot go on from these weights. Every rank raises it at the same step."""
+    """Training cannot continue from these weights. Every rank raises it at the same step."""
 
 
 @dataclass(frozen=True)

@@ -20,15 +20,16 @@ class Budget:
         self.steps = steps if steps > 0 else math.inf
 
     def spent(self, step: int) -> float:
-        """The share of the budget that is gone after `step` steps. Every rank must call it, and all agree."""
+        """Return the share of the budget that is gone after `step` steps. Every rank must call it."""
         if self.timer is None:
             return step / self.steps
-        elapsed, remaining = self.timer.time_elapsed(), self.timer.time_remaining() or 0.0
+        elapsed = self.timer.time_elapsed()
+        remaining = self.timer.time_remaining() or 0.0
         return max(step / self.steps, ranks.most(elapsed / (elapsed + remaining)))
 
 
 def learning_rate(progress: float, settings: Optimizer) -> float:
-    """A linear rise, a plateau, and a linear fall to zero at progress 1 (Hagele et al., 2024)."""
+    """Return a rate that rises, holds, and falls to zero at progress 1 (Hagele et al., 2024)."""
     rise = progress / settings.warmup if settings.warmup and progress else 1.0
     fall = (1 - progress) / settings.decay if settings.decay else 1.0
     return settings.lr * max(0.0, min(rise, 1.0, fall))

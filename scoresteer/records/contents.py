@@ -4,16 +4,18 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, TypeGuard, cast
 
 from ruamel.yaml import YAML, YAMLError
 
 from scoresteer.errors import Damaged
 from scoresteer.records.result import Result
+from scoresteer.records.schemas import Identity, Status
 
 # Every resolved config has these, and hardly a config that someone wrote has them all.
 SECTIONS = ("data", "ema", "execution", "trainer", "evaluation", "checkpoint", "wandb", "slurm", "nightly")
-STATUS_TYPES = {
+STATUS_TYPES: dict[str, type | UnionType] = {
     "step": int,
     "images_per_second": int | float,
     "seconds_left": int | float,
@@ -31,7 +33,7 @@ def read(path: Path) -> bytes:
     return path.read_bytes() if path.is_file() else b""
 
 
-def _parsed(text: bytes) -> dict[str, Any]:
+def _parsed(text: bytes) -> dict[str, object]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -39,16 +41,17 @@ def _parsed(text: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def json_object(path: Path) -> dict[str, Any]:
+def json_object(path: Path) -> dict[str, object]:
     """Return the file's JSON object, or an empty one if it holds anything else."""
     return _parsed(read(path))
 
 
 def is_resolved(config: object) -> bool:
+    """Return whether this is a config with all its sections, as a job writes it."""
     return isinstance(config, dict) and all(isinstance(config.get(name), dict) for name in SECTIONS)
 
 
-def is_identity(stored: dict[str, Any]) -> bool:
+def is_identity(stored: dict[str, object]) -> TypeGuard[Identity]:
     """Return whether this has the keys of a run.json."""
     return (
         isinstance(stored.get("format_version"), int)
@@ -69,13 +72,13 @@ def resolved_config(path: Path) -> dict[str, Any] | None:
     return config if is_resolved(config) else None
 
 
-def status(folder: Path) -> dict[str, Any]:
+def status(folder: Path) -> Status:
     """Return the folder's status.json, or nothing if that is not a sound one."""
     stored = json_object(folder / "status.json")
     typed = all(
         stored.get(key) is None or isinstance(stored[key], kind) for key, kind in STATUS_TYPES.items()
     )
-    return stored if typed and isinstance(stored.get("state"), str) else {}
+    return cast(Status, stored) if typed and isinstance(stored.get("state"), str) else {}
 
 
 def is_ours(path: Path) -> bool:
@@ -87,15 +90,16 @@ def is_ours(path: Path) -> bool:
     return path.name == "config.yaml" and resolved_config(path) is not None
 
 
-def metrics_row(line: bytes) -> dict[str, Any] | None:
+def metrics_row(line: bytes) -> dict[str, float] | None:
     """Return the figures on a line of metrics.jsonl, or None unless it is whole and sound."""
     # Where a node crashed, NUL bytes stand for the lost lines, and the next line follows them directly.
     row = _parsed(line.rpartition(b"\0")[2])
-    numbers = all(isinstance(value, int | float) for value in row.values())
-    return row if line.endswith(b"\n") and numbers and isinstance(row.get("step"), int) else None
+    figures = {name: value for name, value in row.items() if isinstance(value, int | float)}
+    is_sound = len(figures) == len(row) and isinstance(row.get("step"), int)
+    return figures if is_sound and line.endswith(b"\n") else None
 
 
-def history(folder: Path) -> list[dict[str, Any]]:
+def history(folder: Path) -> list[dict[str, float]]:
     lines = read(folder / "metrics.jsonl").splitlines(keepends=True)
     return [row for row in map(metrics_row, lines) if row]
 

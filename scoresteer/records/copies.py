@@ -4,16 +4,9 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
 
 from scoresteer.records import contents
-
-
-class Home(TypedDict):
-    """Where a run's folder was at its latest job. Renaming a folder keeps its inode."""
-
-    path: str
-    inode: int
+from scoresteer.records.schemas import Home, Identity
 
 
 def home_of(folder: Path) -> Home:
@@ -21,7 +14,7 @@ def home_of(folder: Path) -> Home:
     return Home(path=str(folder.resolve()).encode(errors="replace").decode(), inode=folder.stat().st_ino)
 
 
-def is_copy(folder: Path, identity: dict[str, Any]) -> bool:
+def is_copy(folder: Path, identity: Identity) -> bool:
     """Return whether the folder in which this run.json was written is another one, and still has its id."""
     match identity.get("home"):
         case {"path": str(path), "inode": int(inode)}:

@@ -5,10 +5,12 @@ import pickle
 import re
 import secrets
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from scoresteer.records import contents
+from scoresteer.records.schemas import CheckpointHeader, Identity
 from scoresteer.settings.data import OPERATIONAL
 from scoresteer.settings.job import without_secrets
 
@@ -16,7 +18,7 @@ from scoresteer.settings.job import without_secrets
 JOB_KEYS = ("base", "trainer", "execution", "evaluation", "checkpoint", "wandb", "slurm", "nightly")
 
 
-def derived_identity(folder: Path, format_version: int) -> dict[str, Any] | None:
+def derived_identity(folder: Path, format_version: int) -> Identity | None:
     """Return a run.json made from the newest checkpoint and config.yaml, or None if the folder is no run.
 
     One file of ours may have been copied into any folder, so it takes two to show a run.
@@ -28,20 +30,29 @@ def derived_identity(folder: Path, format_version: int) -> dict[str, Any] | None
     header = _newest_header(folder)
     if sum(others) + (header is not None) < 2:
         return None
+    known: Identity
     if header is not None:
         config = _updated(header["config"], latest) if latest else header["config"]
-        known = {key: header[key] for key in ("format_version", "signature")} | {"has_saved": True}
-        known |= header.get("run", {})
+        known = {
+            "format_version": header["format_version"],
+            "signature": header["signature"],
+            "has_saved": True,
+            **header.get("run", {}),
+        }
     elif latest is not None:
         config = latest
         known = {"format_version": format_version}
     else:
         return None
-    guessed = {"id": _wandb_id(folder) or secrets.token_hex(4), "data": _fingerprint(folder, config)}
-    return guessed | known | {"config": without_secrets(config)}
+    guessed: Identity = {
+        "id": _wandb_id(folder) or secrets.token_hex(4),
+        "data": _fingerprint(folder, config),
+    }
+    return {**guessed, **known, "config": without_secrets(config)}
 
 
 def _updated(saved: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's config, with the keys that a later job may change taken from config.yaml."""
     data = saved["data"] | {key: latest["data"][key] for key in OPERATIONAL if key in latest["data"]}
     return saved | {key: latest[key] for key in JOB_KEYS if key in latest} | {"data": data}
 
@@ -50,7 +61,8 @@ def _wandb_id(folder: Path) -> str | None:
     """Return the id in the name of W&B's newest folder. Checkpoints of formats 1 and 2 hold none."""
     names = [path.name.removeprefix("offline-") for path in folder.glob("wandb/*run-*")]
     for name in sorted(names, reverse=True):
-        if match := re.match(r"run-\d+_\d+-([0-9a-f]{8})", name):
+        match = re.match(r"run-\d+_\d+-([0-9a-f]{8})", name)
+        if match:
             return match[1]
     return None
 
@@ -61,7 +73,7 @@ def _fingerprint(folder: Path, config: dict[str, Any]) -> str | None:
     return references.pop() if len(references) == 1 and config["evaluation"].get("every") else None
 
 
-def has_saved(folder: Path, identity: dict[str, Any]) -> bool:
+def has_saved(folder: Path, identity: Identity) -> bool:
     """Return whether the run has ever had a checkpoint. Formats 1 and 2 show that only by its traces."""
     if "has_saved" in identity:
         return bool(identity["has_saved"])
@@ -83,24 +95,22 @@ def has_saved(folder: Path, identity: dict[str, Any]) -> bool:
 class _Tensorless(pickle.Unpickler):
     """Reads a checkpoint's plain values without torch. It imports nothing, so it can run no code."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         return lambda *arguments: {}
 
     def persistent_load(self, key: object) -> None:
         return None
 
 
-def _newest_header(folder: Path) -> dict[str, Any] | None:
+def _newest_header(folder: Path) -> CheckpointHeader | None:
     for path in reversed(contents.checkpoint_paths(folder).values()):
         with path.open("rb") as file:
             try:
                 with zipfile.ZipFile(file) as archive:
                     [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
                     header = _Tensorless(io.BytesIO(archive.read(name))).load()
-                if (
-                    contents.is_resolved(header["config"])
-                    and {"format_version", "signature"} <= header.keys()
-                ):
+                has_keys = {"format_version", "signature"} <= header.keys()
+                if has_keys and contents.is_resolved(header["config"]):
                     return header
             except MemoryError:
                 raise

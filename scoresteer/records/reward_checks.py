@@ -3,9 +3,9 @@
 import json
 import logging
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from scoresteer.errors import UserError
 from scoresteer.records.figures import Z95, Record
@@ -14,16 +14,18 @@ from scoresteer.records.run import Run, check_version
 log = logging.getLogger(__name__)
 
 FOLDER = "rewards"  # within a run
-LEAST_DIVERSITY, MOST_AGREEMENT_LOST, MOST_DRIFT = 0.5, 0.1, 1.0
+LEAST_DIVERSITY = 0.5  # as a share of the base's
+MOST_AGREEMENT_LOST = 0.1
+MOST_DRIFT = 1.0  # the growth of the distance, in units of the base's diversity
 
 
 class Check(Record):
-    """The averaged model at one step, on the same conditions and noise each time. Step 0 is the base."""
+    """The EMA's samples at one step, on the same conditions and noise each time. Step 0 is the base."""
 
     format_version: int = 1
     step: int
     n: int
-    protocol: dict[str, Any] = Field(default_factory=dict)  # the settings that its figures depend on
+    protocol: dict[str, JsonValue] = Field(default_factory=dict)  # the settings that its figures depend on
     features: str
     against: Literal["real images", "the base's samples"]
     reward: float
@@ -67,11 +69,11 @@ class Check(Record):
             self.file(folder, suffix).unlink(missing_ok=True)
 
     def gain(self, base: Self) -> float:
-        """The rise in reward, in deviations of the base's rewards."""
+        """Return the rise in reward, in deviations of the base's rewards."""
         return (self.reward - base.reward) / (base.reward_std or 1.0)
 
     def variety(self, base: Self) -> float:
-        """The diversity, as a share of the base's."""
+        """Return the diversity, as a share of the base's."""
         return self.diversity / (base.diversity or 1.0)
 
     def _has_lost_agreement(self, base: Self) -> bool:
@@ -82,7 +84,7 @@ class Check(Record):
         return base.agreement - self.agreement > max(MOST_AGREEMENT_LOST, Z95 * variance**0.5)
 
     def symptoms(self, base: Self) -> list[str]:
-        """The signs of reward hacking, in words."""
+        """Return the signs of reward hacking, in words."""
         found = []
         if self.variety(base) < LEAST_DIVERSITY:
             found.append(f"diversity is {self.variety(base):.0%} of the base's")
@@ -98,8 +100,9 @@ class Check(Record):
             f"KL {self.kl:,.1f}",
             f"diversity {self.variety(base):.0%}",
             f"distance {self.distance:.3g}",
-            *([] if self.agreement is None else [f"label agreement {self.agreement:.1%}"]),
         ]
+        if self.agreement is not None:
+            figures.append(f"label agreement {self.agreement:.1%}")
         return ", ".join(figures)
 
 

@@ -7,12 +7,13 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from scoresteer.errors import UserError
 from scoresteer.files import HeldFolder, unused, write_bytes, write_json
 from scoresteer.records import contents, copies, recovery
 from scoresteer.records.result import Result
+from scoresteer.records.schemas import Identity, Status
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ LOCK_PATIENCE = 5.0  # seconds; the loader processes of a killed job hold its lo
 
 
 def check_version(version: int, path: Path) -> None:
+    """Refuse a file that a later release wrote."""
     if version > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
@@ -29,6 +31,8 @@ def check_version(version: int, path: Path) -> None:
 
 
 class Run:
+    """The folder that `train` or `submit` writes. Making this object touches nothing on disk."""
+
     def __init__(self, path: str | Path) -> None:
         self._named = Path(path).expanduser().absolute()
         self._held: HeldFolder | None = None
@@ -87,13 +91,14 @@ class Run:
 
     @property
     def frozen(self) -> Path:
+        """The config as it was submitted."""
         return self.slurm / "config.yaml"
 
     @property
     def nightly(self) -> Path:
         return self.path / "nightly"
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Identity:
         """Return the contents of run.json, which is made again if it is damaged or missing."""
         identity = self._described()
         if identity is None:
@@ -105,14 +110,15 @@ class Run:
         """Return whether the folder is a run that has started."""
         return self._described() is not None
 
-    def _described(self) -> dict[str, Any] | None:
+    def _described(self) -> Identity | None:
         path = self.path / "run.json"
         stored = contents.json_object(path)
-        if isinstance(stored.get("format_version"), int) and "id" in stored:
-            check_version(stored["format_version"], path)  # first, as a later format may have other keys
+        version = stored.get("format_version")
+        if isinstance(version, int) and "id" in stored:
+            check_version(version, path)  # first, as a later format may have other keys
         return stored if contents.is_identity(stored) else self._recover(path)
 
-    def _recover(self, path: Path) -> dict[str, Any] | None:
+    def _recover(self, path: Path) -> Identity | None:
         identity = recovery.derived_identity(self.path, FORMAT_VERSION)
         if identity is None:
             return None
@@ -124,11 +130,11 @@ class Run:
             log.warning("%s was damaged or missing, and has been made again.", path)
         return identity
 
-    def update_identity(self, **values: Any) -> dict[str, Any]:
+    def update_identity(self, **values: Unpack[Identity]) -> Identity:
         """Set these keys of run.json, and return all of it. A new run gets an id, and a copy another one."""
         with self.locked("identity"):  # training and a nightly job may start together
             before = self._described() or {}
-            identity = before | values | {"home": copies.home_of(self.path)}
+            identity: Identity = {**before, **values, "home": copies.home_of(self.path)}
             if not before or copies.is_copy(self.path, before):
                 identity["id"] = secrets.token_hex(4)
             if identity != before:
@@ -136,7 +142,7 @@ class Run:
         return identity
 
     def refuse_foreign(self, *paths: Path) -> None:
-        """Refuse to go on if one of these files, which a command is about to write, is the user's own.
+        """Refuse if one of these files, which a command is about to write, is the user's own.
 
         Ours are known by their contents, so the check also serves a folder that is no run.
         """
@@ -211,6 +217,7 @@ class Run:
             lock.release()
 
     def is_training(self) -> bool:
+        """Return whether a job holds the lock for training."""
         import filelock
 
         try:
@@ -219,16 +226,16 @@ class Run:
         except filelock.Timeout:
             return True
 
-    def read_status(self) -> dict[str, Any]:
+    def read_status(self) -> Status:
         """Return the contents of status.json, or if it is damaged or missing what the other files show."""
         return contents.status(self.path) or self._derived_status()
 
-    def _derived_status(self) -> dict[str, Any]:
+    def _derived_status(self) -> Status:
         identity = self._described()
         if identity is None:
             return {}
         saved = max(self.checkpoints(), default=0)
-        step = max([saved, *(row["step"] for row in self.history())])
+        step = max([saved, *(int(row["step"]) for row in self.history())])
         if saved == identity["config"]["trainer"].get("max_steps"):
             return {"state": "finished", "step": step}
         with suppress(OSError):  # someone else's run, whose lock cannot be tried
@@ -236,7 +243,8 @@ class Run:
                 return {"state": "running", "step": step}
         return {"state": "stopped", "step": step}
 
-    def update_status(self, **values: Any) -> None:
+    def update_status(self, **values: Unpack[Status]) -> None:
+        """Set these keys of status.json."""
         write_json(self.status, self.read_status() | values)
 
     def latest_result(self) -> Result | None:

@@ -47,7 +47,7 @@ class Config(Section):
     draft: tuning.DRaFT = tuning.DRaFT()
     loss: training.Loss = training.Loss()
     optimizer: training.Optimizer = training.Optimizer()
-    ema: training.Average = training.Average()
+    ema: training.EMA = training.EMA()
     execution: training.Execution = training.Execution()
     trainer: job.Trainer = job.Trainer()
     evaluation: Evaluation = Evaluation()

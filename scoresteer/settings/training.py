@@ -1,4 +1,4 @@
-"""Settings of the objective, the optimiser and the weight average."""
+"""Settings of the objective, the optimiser and the EMA of the weights."""
 
 from typing import Annotated, Literal
 
@@ -46,9 +46,9 @@ class Optimizer(Section):
     """Final share of the budget over which the rate falls to 0."""
 
 
-class Average(Section):
+class EMA(Section):
     length: Length = 0.05
-    """Width of the average, as a share of the steps so far (sigma_rel of Karras et al., 2024)."""
+    """Width of the EMA, as a share of the steps so far (sigma_rel of Karras et al., 2024)."""
     others: Annotated[tuple[Length, ...], Field(max_length=8)] = (0.02, 0.15)
     """More lengths to keep, for `evaluate --ema` to choose from. Each is another copy of the weights."""
 

@@ -14,7 +14,7 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report.tables import verdict
 from scoresteer.models.loading import open_model
 from scoresteer.networks import checkpoints
-from scoresteer.optim.ema import Average, exponent
+from scoresteer.optim.ema import EMA, exponent
 from scoresteer.records.result import Point, Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep
@@ -32,7 +32,7 @@ def sample(model, out, *options):
 def test_the_other_averages_have_their_own_lengths():
     """A weight equal to the step averages to T (gamma + 1) / (gamma + 2)."""
     layer = nn.Linear(1, 1, bias=False)
-    average = Average(layer, 0.05, (0.02, 0.15))
+    average = EMA(layer, 0.05, (0.02, 0.15))
     average.start()
     for step in range(1, 4097):
         layer.weight.data.fill_(step)

@@ -10,7 +10,7 @@ import scoresteer as ss
 from scoresteer.diffusion import Randomness
 from scoresteer.networks.layers import Fused
 from scoresteer.networks.weights import trained_state
-from scoresteer.optim.ema import Average, exponent
+from scoresteer.optim.ema import EMA, exponent
 from scoresteer.optim.muon import Muon, hidden_matrices, orthogonalise
 from scoresteer.optim.schedule import learning_rate
 from scoresteer.settings.training import Optimizer
@@ -95,7 +95,7 @@ def test_average_is_the_power_profile():
     """After t steps, the weight of step k is (k / t)^(gamma + 1) - ((k - 1) / t)^(gamma + 1)."""
     assert exponent(0.05) == pytest.approx(16.97, abs=0.01)  # the value in Karras et al. (2024)
     layer, values = nn.Linear(1, 1, bias=False), torch.linspace(-3, 3, 40).sin()
-    average = Average(layer, 0.1)
+    average = EMA(layer, 0.1)
     average.start()
     for step, value in enumerate(values, 1):
         layer.weight.data.fill_(value)
@@ -108,7 +108,7 @@ def test_average_is_the_power_profile():
 def test_frozen_parts_are_shared_and_not_stored():
     model = nn.Sequential(nn.BatchNorm1d(2).requires_grad_(False), nn.BatchNorm1d(2))
     assert {name[0] for name in trained_state(model)} == {"1"} and "1.running_mean" in trained_state(model)
-    average = Average(model, 0.05)
+    average = EMA(model, 0.05)
     model(torch.randn(5, 2) + 3)
     assert average.model()[0].weight is model[0].weight
     torch.testing.assert_close(average.model()[1].running_mean, model[1].running_mean)

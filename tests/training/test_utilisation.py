@@ -26,7 +26,7 @@ def test_an_adapters_frozen_weights_cost_no_gradient():
     modules = [ss.ConditionalDSM(copy.deepcopy(base))]
     modules += [ss.Adaptation(ss.adapters.Adapted(base, ss.adapters.LoRA(base, rank=1)))]
     for module in modules:
-        module.average.start()
+        module.ema.start()
     whole, adapted = (flops_per_sample(module, torch.randn(2, 5, 16)) for module in modules)
     assert whole / 3 < adapted < whole
 
@@ -34,7 +34,7 @@ def test_an_adapters_frozen_weights_cost_no_gradient():
 def test_flops_are_those_of_the_products():
     """Each product is made once forward and twice backward, except that the input needs no gradient."""
     module = ss.ConditionalDSM(ss.NetworkDenoiser(Attention(), shape=(5, 16)))
-    module.average.start()
+    module.ema.start()
     linear, mixing = 2 * 5 * 16 * 16, 2 * 2 * 5 * 5 * 16
     with sdpa_kernel(SDPBackend.MATH):  # torch counts a GPU's fused attention, but not a CPU's
         assert flops_per_sample(module, torch.randn(7, 5, 16)) == 2 * 3 * linear + 3 * linear + 3 * mixing

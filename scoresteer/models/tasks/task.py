@@ -44,7 +44,7 @@ class ObjectiveOptions(TypedDict):
 
     seed: int
     optimizer: training.Optimizer
-    ema: training.Average
+    ema: training.EMA
     execution: training.Execution
 
 
