@@ -33,7 +33,7 @@ def _hosts() -> dist.ProcessGroup:
 @cache
 def _gloo(world: dist.ProcessGroup) -> dist.ProcessGroup:
     """Return one group for each `world`, since a process may leave one and join another."""
-    return dist.new_group(backend="gloo", timeout=PATIENCE)
+    return cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=PATIENCE))
 
 
 def reduce(values: Tensor, largest: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import wandb
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.loggers import WandbLogger
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from scoresteer.callbacks.preemption import vote
 from scoresteer.callbacks.step import EachStep
 from scoresteer.callbacks.wandb import harmless
 from scoresteer.datamodules.prompts import Prompts
+from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.diffusion.conditions import Condition, apply, fields
 from scoresteer.diffusion.denoiser import Denoiser, class_indices
 from scoresteer.diffusion.randomness import Randomness
@@ -25,7 +26,7 @@ from scoresteer.errors import UserError
 from scoresteer.evaluation.features import Features, load_features
 from scoresteer.evaluation.metrics import frechet_distance, square_root
 from scoresteer.evaluation.progress import in_step
-from scoresteer.evaluation.reference import reference
+from scoresteer.evaluation.reference import Reference, reference
 from scoresteer.evaluation.requests import Requests, requests
 from scoresteer.evaluation.sheets import preview_layout, save_sheet
 from scoresteer.files import write_json
@@ -43,121 +44,160 @@ KL_SAMPLES = 64  # a path's KL varies little between samples, and costs two more
 
 
 class _Drawn(NamedTuple):
+    """What some samples gave, on the CPU."""
+
     features: Tensor
     logits: Tensor
     rewards: Tensor
-    kl: Tensor
-    previews: Tensor
-    previewed: Tensor
+    kl: Tensor  # of those among the first KL_SAMPLES
+    previews: Tensor  # the images that the sheet shows
+    preview_indices: Tensor
+
+
+def _finetuning(module: LightningModule) -> Finetuning:
+    if not isinstance(module, Finetuning):
+        raise UserError(f"RewardWatch needs an ss.Finetuning, and {type(module).__name__} is none.")
+    return module
 
 
 class RewardWatch(EachStep):
-    """Writes a `Check` and its samples to `out`: of the base, at `finetuning.watch_every`, and at the end.
+    """Checks for reward hacking: on the base, every `finetuning.watch_every` steps, and at the end.
 
-    `settings` are the keys of the config's `evaluation` section. The Trainer's data module gives the
-    conditions and the real images; `Prompts` have none, so the base's samples stand in. Samples 2k and
-    2k + 1 share their condition. `on_check` runs on rank 0.
+    The Trainer's DataModule gives the conditions and the real images. `Prompts` have no images, so the
+    base's samples stand in. Samples 2k and 2k + 1 share their condition.
+
+    Args:
+        out: The folder for each `Check` and its sheet of samples.
+        on_check: Called on rank 0 after each check.
+        settings: The keys of the config's `evaluation` section.
     """
 
     base: Check  # on rank 0, once training has begun
 
-    def __init__(self, out: str | Path, on_check: Callable[[], None] | None = None, **settings: Any) -> None:
-        self.out, self.on_check, self.settings = Path(out), on_check, Evaluation(**settings)
+    def __init__(
+        self, out: str | Path, on_check: Callable[[], None] | None = None, **settings: object
+    ) -> None:
+        self.out = Path(out)
+        self.on_check = on_check
+        self.settings = Evaluation.given(settings)
         self.features: Features | None = None
+        self.checked_step: int | None = None  # None until training has begun
 
-    def load(self, data: Any, device: torch.device) -> None:
-        if data is None or (isinstance(data, Prompts) and self.settings.features == "classifier"):
+    def load(self, data: object, device: torch.device) -> None:
+        """Take the DataModule, and load the feature extractor unless it has been set."""
+        lacks_images = isinstance(data, Prompts) and self.settings.features == "classifier"
+        if lacks_images or not isinstance(data, ShardDataModule | Prompts):
             raise UserError(
                 "RewardWatch needs a ShardDataModule, or Prompts and features other than classifier."
             )
         self.data = data
         if self.features is None:
-            self.features = load_features(self.settings.features, self.settings.weights, data, device)
+            images = data if isinstance(data, ShardDataModule) else None
+            self.features = load_features(self.settings.features, self.settings.weights, images, device)
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         super().on_train_start(trainer, module)
-        self.begin(trainer, module)
+        self.begin(trainer, _finetuning(module))
         self.on_step(trainer, module)  # a resumed run may have been stopped in the middle of this check
 
     def begin(self, trainer: Trainer, module: Finetuning) -> None:
         """Measure the base, and drop the checks of lost steps or other settings: they would not compare."""
         self.load(trainer.datamodule, trainer.strategy.root_device)  # type: ignore[attr-defined]
         assert self.features is not None
-        self.asked, self.real, self.checked = self.requests(module.model), None, trainer.global_step - 1
-        if not isinstance(self.data, Prompts):
+        self.requested = self.requests(module.model)
+        self.real: Reference | None = None
+        if isinstance(self.data, ShardDataModule):
             self.real = reference(self.data, self.features, self.settings.reference_size, vote)
         self.protocol = self.settings.model_dump(include={"steps", "sampler", "seed", "n", "reference_size"})
         self.protocol |= {"features": self.features.digest, "shares": "reference"}
-        for old in Check.readable_in(self.out) if trainer.is_global_zero else ():
-            if old.step > trainer.global_step or old.protocol != self.protocol:
-                old.delete(self.out)
+        if trainer.is_global_zero:
+            for old in Check.readable_in(self.out):
+                if old.step > trainer.global_step or old.protocol != self.protocol:
+                    old.delete(self.out)
         self.check(trainer, module, 0)
 
-    def checkpoint_every(self, module: Any) -> int:
+    def checkpoint_every(self, module: LightningModule) -> int:
         """Return the checks' period: weights that passed a check must be there to go back to."""
-        return module.finetuning.watch_every
+        return _finetuning(module).finetuning.watch_every
 
-    def on_step(self, trainer: Trainer, module: Any) -> None:
-        if self.due(module.finetuning.watch_every):
-            self.check(trainer, module, trainer.global_step)
+    def on_step(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.due(self.checkpoint_every(module)):
+            self.check(trainer, _finetuning(module), trainer.global_step)
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
-        if not hasattr(self, "asked"):  # the run had no steps left
-            self.begin(trainer, module)
-        if self.checked != trainer.global_step:
-            self.check(trainer, module, trainer.global_step)
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.checked_step is None:  # the run had no steps left
+            self.begin(trainer, _finetuning(module))
+        if self.checked_step != trainer.global_step:
+            self.check(trainer, _finetuning(module), trainer.global_step)
 
     def requests(self, model: Denoiser) -> Requests:
-        n, data = self.settings.n, self.data
+        """Return the conditions of the n samples, each one twice in a row."""
+        n = self.settings.n
+        data = self.data
+        pairs = torch.arange(n) // 2
         if isinstance(data, Prompts):
-            named = data.words and "text" not in model.conditions
-            labels = class_indices(data.words, model.classes) if named else torch.tensor([-1])
-            return Requests(labels[torch.arange(n) // 2 % len(labels)], lambda i: data.read(model, i // 2))
+            are_classes = data.words and "text" not in model.conditions
+            labels = class_indices(data.words, model.classes) if are_classes else torch.tensor([-1])
+            return Requests(labels[pairs % len(labels)], lambda index: data.read(model, index // 2))
         wanted = tuple(name for name in model.conditions if name in data.info.conditions)
         single = requests(data, wanted, (n + 1) // 2, self.settings.reference_size)
-        return Requests(single.labels[torch.arange(n) // 2], lambda index: single.condition(index // 2))
+        return Requests(single.labels[pairs], lambda index: single.condition(index // 2))
 
     def check(self, trainer: Trainer, module: Finetuning, step: int) -> None:
-        model, (layout, rows), mine = module.averaged(), preview_layout(self.asked.labels), []
-        classes = model.classes if isinstance(self.data, Prompts) else self.data.info.classes
+        """Sample from the EMA, or at step 0 from the base, and write the check. Every rank must call it."""
+        model = module.averaged()
         module.reward.to(model.device)
+        layout, row_labels = preview_layout(self.requested.labels)
+        classes = model.classes if isinstance(self.data, Prompts) else self.data.info.classes
         chunk = self.settings.batch_size or fitting_batch(model)
         with nullcontext(model) if step else module.base(model) as sampled:
-            for index in in_step(self.settings.n, chunk, vote, "Checking the reward"):
-                mine.append(self.draw(module, sampled, index, layout, step))
-        parts, self.checked = [part for rank in ranks.gather(mine) for part in rank], step
+            chunks = in_step(self.settings.n, chunk, vote, "Checking the reward")
+            own = [self.draw(module, sampled, index, layout, step) for index in chunks]
+        parts = [part for of_rank in ranks.gather(own) for part in of_rank]
+        self.checked_step = step
 
         def finish() -> None:
             drawn = _Drawn(*map(torch.cat, zip(*parts, strict=True)))
-            found = self.judge(drawn, step, [classes[label] for label in rows])
+            check = self.measure(drawn, step, [classes[label] for label in row_labels])
             if step:
-                found = found.model_copy(update={"base": self.base})
+                check = check.model_copy(update={"base": self.base})
             else:
-                self.base = found
-            previews = drawn.previews[torch.searchsorted(drawn.previewed, layout)]
-            save_sheet(found.file(self.out, "png"), previews, layout >= 0)
-            write_json(found.file(self.out, "json"), found.model_dump())
+                self.base = check
+            previews = drawn.previews[torch.searchsorted(drawn.preview_indices, layout)]
+            save_sheet(check.file(self.out, "png"), previews, layout >= 0)
+            write_json(check.file(self.out, "json"), check.model_dump())
             if step == trainer.global_step:
-                self.publish(trainer, found)
+                self.publish(trainer, check)
 
         ranks.first(finish)
 
     @torch.no_grad()
     def draw(self, module: Finetuning, model: Denoiser, index: Tensor, layout: Tensor, step: int) -> _Drawn:
+        """Draw and measure the samples numbered `index`. `layout` holds the numbers that the sheet shows."""
         assert self.features is not None
-        given, condition = self.settings, apply(lambda v: v.to(model.device), self.asked.condition(index))
+        settings = self.settings
+        condition = apply(lambda value: value.to(model.device), self.requested.condition(index))
         module.reward.check(condition)
-        x = sample(module.guided(model), index, condition, given.steps, given.seed, given.sampler, len(index))
+        x = sample(
+            module.guided(model),
+            index,
+            condition,
+            settings.steps,
+            settings.seed,
+            settings.sampler,
+            len(index),
+        )
         decoded = module.model.decode(x)
-        images, rewards = to_pixels(decoded), module.score(decoded, condition)
+        images = to_pixels(decoded)
+        rewards = module.score(decoded, condition)
         module.reward.verify()
-        kl = self.divergence(module, model, index[index < KL_SAMPLES * bool(step)], condition)
+        kl = self.divergence(module, model, index[index < KL_SAMPLES], condition) if step else torch.zeros(0)
         shown = torch.isin(index, layout)
         parts = (*self.features.extract(images), rewards, kl, images[shown], index[shown])
         return _Drawn(*(part.cpu() for part in parts))
 
     def divergence(self, module: Finetuning, model: Denoiser, index: Tensor, condition: Condition) -> Tensor:
-        """The KLs of a chunk's first samples, whose indices these are."""
+        """Return the KLs of a chunk's first samples, whose numbers are `index`."""
         if not len(index):
             return torch.zeros(0)
         first = {name: value[: len(index)] for name, value in fields(condition).items()} or None
@@ -167,44 +207,58 @@ class RewardWatch(EachStep):
         with module.base(model) as base, in_float32(base, model.device):
             return divergence(paths, module.guided(base))
 
-    def judge(self, drawn: _Drawn, step: int, rows: list[str]) -> Check:
+    def measure(self, drawn: _Drawn, step: int, rows: list[str]) -> Check:
+        """Return the figures of all the samples. `rows` are the classes of the sheet's rows."""
         assert self.features is not None
-        values, agreement = drawn.features.double(), None
+        features = drawn.features.double()
+        agreement = None
         if self.real:
-            scores = self.real.scores(*drawn[:2], self.asked.labels, self.features.knows_classes)
-            distance, agreement = scores.distance, scores.agreement
+            scores = self.real.scores(
+                drawn.features, drawn.logits, self.requested.labels, self.features.knows_classes
+            )
+            distance = scores.distance
+            agreement = scores.agreement
+        elif step == 0:
+            self.base_moments = features.mean(0), square_root(features.T.cov())
+            distance = 0.0
         else:
-            if step == 0:
-                self.moments = values.mean(0), square_root(values.T.cov())
-            distance = frechet_distance(values, *self.moments).value if step else 0.0
+            distance = frechet_distance(features, *self.base_moments).value
         return Check(
             step=step,
-            n=len(values),
+            n=len(features),
             protocol=self.protocol,
             features=self.features.name,
             against="real images" if self.real else "the base's samples",
             reward=drawn.rewards.double().mean().item(),
             reward_std=drawn.rewards.double().std().item(),
             kl=drawn.kl.mean().item() if step else 0.0,
-            diversity=values.diff(dim=0)[::2].square().sum(1).mean().item(),
+            diversity=features.diff(dim=0)[::2].square().sum(1).mean().item(),
             distance=distance,
             agreement=agreement,
             rows=rows,
         )
 
-    def publish(self, trainer: Trainer, found: Check) -> None:
+    def publish(self, trainer: Trainer, check: Check) -> None:
+        """Send a check to the loggers and the terminal."""
         base = self.base
-        figures = {"mean": found.reward, "gain": found.gain(base), "diversity": found.variety(base)}
-        figures |= found.model_dump(include={"kl", "distance", "agreement"}, exclude_none=True)
-        record(trainer, {f"reward/{name}": value for name, value in figures.items()}, found.step)
-        log.info("%s: %s.", f"Step {found.step:,}" if found.step else "The base", found.summary(base))
-        if symptoms := found.symptoms(base):
+        figures = {"mean": check.reward, "gain": check.gain(base), "diversity": check.variety(base)}
+        figures |= check.model_dump(include={"kl", "distance", "agreement"}, exclude_none=True)
+        record(trainer, {f"reward/{name}": value for name, value in figures.items()}, check.step)
+        log.info("%s: %s.", f"Step {check.step:,}" if check.step else "The base", check.summary(base))
+        symptoms = check.symptoms(base)
+        if symptoms:
             log.warning("Signs of reward hacking: %s.", "; ".join(symptoms))
-        for logger in (logger for logger in trainer.loggers if isinstance(logger, WandbLogger)):
-            with harmless("logging samples"):
-                sheets = {"the base": base} | ({f"step {found.step}": found} if found.step else {})
-                images = [wandb.Image(str(c.file(self.out, "png")), caption=k) for k, c in sheets.items()]
-                media: dict[str, Any] = {"reward/samples": images}
-                logger.log_metrics(media, found.step)
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                self._log_sheets(logger, check)
         if self.on_check:
             self.on_check()
+
+    def _log_sheets(self, logger: WandbLogger, check: Check) -> None:
+        sheets = {"the base": self.base.file(self.out, "png")}
+        if check.step:
+            sheets[f"step {check.step}"] = check.file(self.out, "png")
+        with harmless("logging samples"):
+            images = [wandb.Image(str(path), caption=caption) for caption, path in sheets.items()]
+            media: dict[str, Any] = {"reward/samples": images}
+            logger.log_metrics(media, check.step)

@@ -24,6 +24,7 @@ _reported: set[str] = set()
 
 @contextmanager
 def harmless(doing: str) -> Iterator[None]:
+    """Turn any error of the block into one warning, which says what W&B was `doing`."""
     try:
         yield
     except Exception as error:
@@ -41,6 +42,8 @@ def _server_answers() -> bool:
 
 
 class Mirror(WandbLogger):
+    """Lightning's W&B logger, whose failures do not stop the job."""
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         with harmless("logging"):
             super().log_metrics(metrics, step)

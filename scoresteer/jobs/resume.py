@@ -4,7 +4,7 @@ import logging
 import platform
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
@@ -17,6 +17,9 @@ from scoresteer.settings import data
 from scoresteer.settings.config import Config, flatten
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
+
+if TYPE_CHECKING:
+    from scoresteer.networks.checkpoints import CheckpointData
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +74,7 @@ def _check_same_job(run: Run, config: Config, fingerprint: str | None) -> None:
         )
 
 
-def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) -> dict[str, Any]:
+def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) -> "CheckpointData":
     """Tidy the locked folder up to the checkpoint to resume from, and return that: empty for a new run."""
     check_trainable(run, config, fingerprint)
     checkpoint = _checkpoint_to_resume(run, config, signature)
@@ -101,7 +104,7 @@ def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) 
     return checkpoint
 
 
-def _checkpoint_to_resume(run: Run, config: Config, signature: Signature) -> dict[str, Any]:
+def _checkpoint_to_resume(run: Run, config: Config, signature: Signature) -> "CheckpointData":
     """Return the newest sound checkpoint, or the last good one if a lower rate is to mend a high loss."""
     from scoresteer.callbacks.rollback import roll_back_for_lower_rate
     from scoresteer.networks.checkpoints import newest_sound

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import torch
 
@@ -32,6 +32,7 @@ from scoresteer.models.tasks.task import TrainingJob
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.records.schemas import CheckpointHeader, Status
 from scoresteer.settings.config import Config
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
@@ -108,9 +109,9 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
 
 def _claim(
     stack: ExitStack, run: Run, config: Config, signature: Signature, fingerprint: str
-) -> dict[str, Any]:
+) -> checkpoints.CheckpointData:
     """Lock the run on rank 0, and give every rank the checkpoint to resume from: empty for a new run."""
-    checkpoint: dict[str, Any] = {}
+    checkpoint: checkpoints.CheckpointData = {}
 
     def claim() -> int | None:
         run.path.mkdir(parents=True, exist_ok=True)
@@ -125,17 +126,17 @@ def _claim(
     return checkpoints.read(run.checkpoint(step)) if step and not checkpoint else checkpoint
 
 
-def _header(run: Run, config: Config, signature: Signature) -> dict[str, Any]:
+def _header(run: Run, config: Config, signature: Signature) -> CheckpointHeader:
     """Return what each checkpoint says of its run: enough to build the model, and to make run.json again."""
     identity = ranks.first(run.describe)
     return {
         "config": without_secrets(config.plain()),
         "signature": signature.model_dump(mode="json"),
-        "run": {key: identity[key] for key in ("id", "data", "home")},
+        "run": {"id": identity["id"], "data": identity["data"], "home": identity["home"]},
     }
 
 
-def _report(run: Run, **status: str | int | None) -> None:
+def _report(run: Run, **status: Unpack[Status]) -> None:
     """Update status.json on rank 0, if there is room: it is not worth a job, or its requeueing."""
     if ranks.rank() == 0:
         with suppress(DiskFull):

@@ -7,6 +7,7 @@ from scoresteer.adapters.adapted import Adapted
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
+from scoresteer.errors import UserError
 from scoresteer.lightning_modules.dsm import ConditionalDSM, Denoising
 
 
@@ -18,7 +19,8 @@ class Adaptation(ConditionalDSM):
     """
 
     def denoise(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Denoising:
-        assert isinstance(model, Adapted)
+        if not isinstance(model, Adapted):
+            raise UserError("ss.Adaptation trains an adapter. Give it an Adapted model, or set the key base.")
         given = fields(condition)
         if model.pictures:
             with torch.no_grad():

@@ -25,9 +25,7 @@ class Recording:
     def tokens(self) -> Tensor:
         """The latest output as (B, N, width). Each position of a map (B, C, H, W) becomes one token."""
         if not self.outputs:
-            raise UserError(
-                f"The block {self.name} has not run. Call the model inside `with ...record(model)`."
-            )
+            raise UserError(f"The block {self.name} has not run. Call the model while it is recorded.")
         return _as_tokens(self.outputs[-1])
 
 
