@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# What may change when a run goes on: how and how long it is computed, but not what it learns from.
+# What may change when a run resumes: how and how long it is computed, but not what it learns from.
 CHANGEABLE = (
     *("trainer.", "execution.", "evaluation.", "checkpoint.", "wandb.", "slurm.", "nightly."),
     *("optimizer.lr.", "optimizer.clip.", "optimizer.decay.", "ema.others.", "finetuning.watch_every."),
@@ -69,7 +69,7 @@ def _check_same_job(run: Run, config: Config, fingerprint: str | None) -> None:
         changed.append("data.path (other images or labels)")
     if changed:
         raise UserError(
-            f"{run.path} cannot go on with a different {', '.join(changed)}. "
+            f"{run.path} cannot resume with a different {', '.join(changed)}. "
             f"Change that back (the run's config is {run.config}), or choose a new --out."
         )
 

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 import pytorch_lightning as pl
+from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -18,6 +19,7 @@ from scoresteer.settings.job import Trainer
 
 
 def check_keys(settings: Trainer) -> None:
+    """Refuse a key of the `trainer` section that Lightning's Trainer does not take."""
     known = [*inspect.signature(pl.Trainer).parameters]
     for key in settings.model_extra or {}:
         if key not in known:
@@ -25,9 +27,9 @@ def check_keys(settings: Trainer) -> None:
 
 
 def make_trainer(
-    settings: Trainer, layout: Layout, step: int, callbacks: list[Any], loggers: list[Any]
+    settings: Trainer, layout: Layout, step: int, callbacks: list[pl.Callback], loggers: list[Logger]
 ) -> pl.Trainer:
-    """A Trainer that goes on after `step`."""
+    """Return a Trainer that resumes after `step`."""
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     for advice in (
@@ -38,7 +40,8 @@ def make_trainer(
         ".*(has zero length|Total length of)",
     ):
         warnings.filterwarnings("ignore", advice)
-    several, accumulate = layout.nodes * layout.per_node > 1, settings.accumulate_grad_batches
+    several = layout.nodes * layout.per_node > 1
+    accumulate = settings.accumulate_grad_batches
     arguments: dict[str, Any] = {
         "accelerator": layout.device.type,
         "devices": layout.per_node,

@@ -72,7 +72,7 @@ def _for_arrays(config: Config) -> Config:
             f"The task {config.task!r} trains on shards of images, and data.path names arrays. Steer a model "
             "of arrays with `sample --method` and a reward, or train this objective from Python."
         )
-    return config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 0})})
+    return config.with_value("evaluation.every", 0)
 
 
 def _with_trusted_code(config: Config, run: Run, role: trusted.Role) -> Config:
@@ -88,14 +88,11 @@ def _with_trusted_code(config: Config, run: Run, role: trusted.Role) -> Config:
         code,
         digest,
     )
-    if is_runs_own and not trusted.parts(code)[0].exists():
+    if is_runs_own and (not trusted.parts(code)[0].exists() or trusted.digest_of(code) != digest):
         trusted.checked(code, digest, role, run.path)
         return config
 
     found = trusted.digest_of(code)
-    if is_runs_own and found != digest:
-        trusted.checked(code, digest, role, run.path)
-        return config
     if earlier and started:
         if found != earlier.value_of(role.digest_key):
             raise UserError(

@@ -52,22 +52,22 @@ def write_export(stored: Stored, out: Path, notes: Sequence[str] = (), depth: in
 
     `depth` is 1 for an export by itself, 2 for the base that one holds, and so on.
     """
-    config = _shareable(stored.config, out)
+    found = places.hidden(_shareable(stored.config, out), stored.signature, depth)
+    config = found.config
     public = config.model_dump(mode="json", exclude=PRIVATE)
     public["trainer"] = {"precision": config.trainer.precision}
-    if config.reward and trusted.is_code(config.task):  # it tells what the user's own objective trained
+    if config.reward and trusted.is_code(config.task):  # that it has one tells what the objective trained
         public["reward"] = "private"
     index = {
         "format_version": FORMAT_VERSION,
         "step": stored.step,
-        "signature": stored.signature.model_dump(mode="json"),
+        "signature": found.signature.model_dump(mode="json"),
         "config": public,
         "results": [result.model_dump() for result in stored.results],
+        "places": found.tags,
     }
-    places.hide(index, depth)
     save_tensors(out / EXPORT_WEIGHTS, stored.weights)
-    card = model_card(replace(stored, config=Config(**public)), places.named(index), notes)
-    write_text(out / "README.md", card)
+    write_text(out / "README.md", model_card(replace(stored, config=config), found.hidden_names(), notes))
     write_json(out / EXPORT_INDEX, index)  # last: it is what makes the folder an export
 
 

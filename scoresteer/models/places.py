@@ -6,44 +6,78 @@ the export.
 
 import hashlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
 from scoresteer.files import write_text
+from scoresteer.settings.config import Config
+from scoresteer.settings.model import Signature
+
+# The tag of each folder's record goes by the last part of its key.
+CONFIG_KEYS = ("base", "ip_adapter.encoder")
+SIGNATURE_KEYS = ("autoencoder", "text_encoder")
 
 
-def _entries(index: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    yield from ((index["config"], "base"), (index["config"].get("ip_adapter", {}), "encoder"))
-    yield from ((index["signature"], "autoencoder"), (index["signature"], "text_encoder"))
+@dataclass
+class Places:
+    """A model's config and signature, whose folders can be renamed."""
+
+    config: Config
+    signature: Signature
+    tags: dict[str, str] = field(default_factory=dict)  # of the records of where each folder was
+
+    def names(self) -> dict[str, str]:
+        """Return the path or hub id under each key that has one."""
+        names = {key: self.config.value_of(key) for key in CONFIG_KEYS}
+        names |= {key: getattr(self.signature, key) for key in SIGNATURE_KEYS}
+        return {key: name for key, name in names.items() if name}
+
+    def hidden_names(self) -> list[str]:
+        return [name for key, name in self.names().items() if _tag_key(key) in self.tags]
+
+    def rename(self, key: str, name: str) -> None:
+        if key in CONFIG_KEYS:
+            self.config = self.config.with_value(key, name)
+        else:
+            self.signature = self.signature.model_copy(update={key: name})
+
+
+def hidden(config: Config, signature: Signature, depth: int) -> Places:
+    """Return them with each absolute path replaced by `../NAME`, with a `../` for each level of `depth`."""
+    places = Places(config, signature)
+    for key, name in places.names().items():
+        path = Path(name)
+        if not path.is_absolute():
+            continue
+        is_component = key != "base" and (path.parent / "model_index.json").exists()
+        places.rename(key, "../" * depth + (f"{path.parent.name}/{path.name}" if is_component else path.name))
+        tag = secrets.token_hex(16)
+        places.tags[_tag_key(key)] = tag
+        write_text(_record(tag), name)
+    return places
+
+
+def restored(config: Config, signature: Signature, tags: Mapping[str, str], folder: Path) -> Places:
+    """Return those of the export in `folder` with their paths absolute again."""
+    places = Places(config, signature)
+    for key, name in places.names().items():
+        if not name.startswith(("./", "../")):
+            continue
+        record = _record(str(tags.get(_tag_key(key))))
+        if record.exists() and Path(record.read_text("utf-8")).exists():
+            places.rename(key, record.read_text("utf-8"))
+        else:
+            places.rename(key, str((folder / name).resolve()))
+    return places
+
+
+def _tag_key(key: str) -> str:
+    return key.rpartition(".")[2]
 
 
 def _record(tag: str) -> Path:
-    """The tag is hashed, as it may come from a stranger's export."""
+    """Return the file that says where a folder was. The tag is hashed, as it may be a stranger's."""
     return platformdirs.user_state_path("scoresteer") / "places" / hashlib.sha256(tag.encode()).hexdigest()
-
-
-def hide(index: dict[str, Any], depth: int) -> None:
-    """Replace each absolute path in the index by `../NAME`, with one `../` more for each export around it."""
-    for section, key in _entries(index):
-        if (path := Path(str(section.get(key)))).is_absolute():
-            component = key != "base" and (path.parent / "model_index.json").exists()
-            section[key] = "../" * depth + "/".join(path.parts[-1 - component :])
-            index.setdefault("places", {})[key] = tag = secrets.token_hex(16)
-            write_text(_record(tag), str(path))
-
-
-def named(index: dict[str, Any]) -> list[str]:
-    """The names that `hide` has left."""
-    return [section[key] for section, key in _entries(index) if key in index.get("places", {})]
-
-
-def restore(index: dict[str, Any], folder: Path) -> None:
-    """Make the paths in the index of the export in `folder` absolute again."""
-    for section, key in _entries(index):
-        if str(section.get(key)).startswith(("./", "../")):
-            record = _record(str(index.get("places", {}).get(key)))
-            known = record.exists() and Path(record.read_text("utf-8")).exists()
-            section[key] = record.read_text("utf-8") if known else str((folder / section[key]).resolve())

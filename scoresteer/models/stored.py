@@ -129,9 +129,8 @@ def _read_export(folder: Path) -> Stored:
         raise UserError(
             f"The export in {folder} is damaged or incomplete ({error}). Copy it again."
         ) from error
-    places.restore(index, folder)
-    config = Config(**index["config"])
-    results = [Result(**result) for result in index.get("results", [])]
-    return Stored(
-        config, Signature(**index["signature"]), index["step"], {config.ema.length: weights}, results
+    found = places.restored(
+        Config(**index["config"]), Signature(**index["signature"]), index.get("places", {}), folder
     )
+    results = [Result(**result) for result in index.get("results", [])]
+    return Stored(found.config, found.signature, index["step"], {found.config.ema.length: weights}, results)

@@ -67,7 +67,8 @@ def by_circumstances(config: Config) -> Iterator[Unread]:
 
 
 def _by_data(config: Config) -> Iterator[Unread]:
-    if (data := config.data) is None:
+    data = config.data
+    if data is None:
         return
     if data.is_arrays:
         grid = [*GRID, "every"] if config.evaluation.every else GRID

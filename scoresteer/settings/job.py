@@ -40,7 +40,7 @@ def _minus_one_is(meaning: object) -> BeforeValidator:
     return BeforeValidator(lambda value: meaning if value in (-1, "-1") else value)
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 

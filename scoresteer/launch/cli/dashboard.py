@@ -1,10 +1,13 @@
 """`scoresteer dashboard`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from scoresteer.errors import UserError, require
+
+if TYPE_CHECKING:
+    from wandb_workspaces.workspaces import Workspace
 
 
 def dashboard(
@@ -12,7 +15,8 @@ def dashboard(
     project: Annotated[str, typer.Option(help="The W&B project.")] = "scoresteer",
 ) -> None:
     """Save a ready-made view of a project's runs to W&B."""
-    view, wandb = workspace(entity, project), require("wandb", "dashboard")
+    view = workspace(entity, project)
+    wandb = require("wandb", "dashboard")
     try:
         if not wandb.login(prompt=False):
             raise UserError("You are not logged in to W&B. Run `wandb login` first.")
@@ -21,14 +25,14 @@ def dashboard(
         raise UserError(f"W&B did not save the view in {entity}/{project}: {error}") from error
 
 
-def workspace(entity: str, project: str) -> Any:
-    """The dashboard, as a wandb-workspaces `Workspace` that you may add to before saving it."""
+def workspace(entity: str, project: str) -> "Workspace":
+    """Return the dashboard, as a wandb-workspaces `Workspace` that you may add to before saving it."""
     views = require("wandb_workspaces.workspaces", "dashboard")
     panels = require("wandb_workspaces.reports.v2", "dashboard")
     axis = "trainer/global_step"
 
-    def lines(title: str, pattern: str, **options: Any) -> Any:
-        return panels.LinePlot(title=title, x=axis, metric_regex=pattern, **options)
+    def lines(title: str, pattern: str, log_y: bool = False) -> object:
+        return panels.LinePlot(title=title, x=axis, metric_regex=pattern, log_y=log_y)
 
     trade_off = panels.CustomChart.from_table(
         "eval/trade_off_table",

@@ -19,6 +19,7 @@ CORES_PER_GPU = 8
 
 
 def run_command(*command: str | Path) -> str:
+    """Run one of SLURM's commands, and return its output."""
     if not shutil.which(command[0]):
         raise UserError(f"`{command[0]}` is not on the PATH. Run this on a node of a SLURM cluster.")
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -28,7 +29,7 @@ def run_command(*command: str | Path) -> str:
 
 
 def sbatch_command(script: Path, log_name: str, *options: str) -> list[str]:
-    """Submits the script with its log beside it, and prints the job's id.
+    """Return the command that submits the script with its log beside it, and prints the job's id.
 
     The folder is an argument and no #SBATCH line, because a line cannot hold every name.
     """
@@ -76,12 +77,12 @@ def requeue() -> bool:
 
 
 def plain_name(text: str) -> str:
-    """Text as the name of a job or folder."""
+    """Return the text as the name of a job or folder."""
     return re.sub(r"[^\w.=+-]+", "_", text)[:80]
 
 
 def script(template: str, settings: Slurm, options: Mapping[str, object], **values: object) -> str:
-    """An sbatch script. In the template, `| quote` makes a value data for the shell."""
+    """Return an sbatch script. In the template, `| quote` makes a value data for the shell."""
     import jinja2  # not at the top, where it would slow every command's start
 
     cpus = settings.cpus or (CORES_PER_GPU if settings.gpus else None)
@@ -115,5 +116,6 @@ def _directive(name: str, value: object) -> str:
 
 
 def _extra(option: str) -> str:
-    match: Sequence[str] = re.findall(r"^--([\w-]+)=(.*)$", option)
-    return _directive(*match[0]) if match else option
+    """Return one of the user's own directives, with its value quoted if it has one."""
+    match = re.fullmatch(r"--([\w-]+)=(.*)", option)
+    return _directive(match[1], match[2]) if match else option

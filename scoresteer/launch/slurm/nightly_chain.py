@@ -15,13 +15,13 @@ SCRIPT_MARK = "-m scoresteer nightly"  # in the scripts of every release
 
 
 def _job_name(run: Run) -> str:
-    """The chain's jobs are known by their name, as their ids change every night."""
+    """Return the name by which the chain's jobs are known, as their ids change every night."""
     place = hashlib.sha256(bytes(run.path.resolve())).hexdigest()[:6]
     return f"nightly-{slurm.plain_name(run.path.name)}-{place}"
 
 
 def schedule(run: Run, at: str, search: bool) -> str:
-    """Queue the first night, in place of any that is waiting. Returns its job's id."""
+    """Queue the first night, in place of any that is waiting. Return its job's id."""
     slurm.run_command("sbatch", "--version")
     script_path = run.nightly / "job.sh"
     setup_lines.check_ours(script_path, SCRIPT_MARK)
@@ -29,7 +29,7 @@ def schedule(run: Run, at: str, search: bool) -> str:
     config = Config(**run.describe()["config"]) if run.exists() else build_config(read_keys(str(run.frozen)))
     if config.data and config.data.is_arrays:
         raise UserError(f"Nightly evaluation scores images, and {run.path} trains on arrays.")
-    fetch(config.model_copy(update={"evaluation": config.evaluation.model_copy(update={"every": 1})}), run)
+    fetch(config.with_value("evaluation.every", 1), run)  # so that the feature extractor is fetched too
     gpus = min(config.slurm.gpus or 0, 1) if config.nightly.gpus is None else config.nightly.gpus
     options = {
         "job-name": _job_name(run),
