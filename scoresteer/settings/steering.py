@@ -12,6 +12,7 @@ from scoresteer.settings.section import Name, Positive, Section
 # Only the names are here, so that `--help` can list them without torch.
 METHODS = (
     "cfg",
+    "apg",
     "autoguidance",
     "classifier",
     "universal",
