@@ -13,6 +13,7 @@ from scoresteer import ranks, trusted
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.errors import UserError, suggest
 from scoresteer.models.guides import GuideSource, RewardSource, guide_identity, open_guide, open_reward
+from scoresteer.models.imports import imports_digest
 from scoresteer.models.loading import Opened, as_denoiser
 from scoresteer.networks.identity import code_digest, short_hash
 from scoresteer.settings.evaluation import Sampling
@@ -140,7 +141,8 @@ def _from_file(code: str) -> Steering:
     digest = ranks.first(lambda: own_digest)  # all ranks run the same copy, even if the file is being edited
     rule = trusted.load(code, digest)
     path, name = trusted.parts(code)
-    identity = {"by": f"{path.name}:{name}", "digest": short_hash(digest, code_digest(rule))}
+    imported = imports_digest(trusted.checked(code, digest))
+    identity = {"by": f"{path.name}:{name}", "digest": short_hash(digest, code_digest(rule), imported)}
     return Steering(name, rule_method(rule, name), Section(), identity)
 
 

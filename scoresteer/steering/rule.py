@@ -3,7 +3,8 @@
 A rule's class may declare these attributes:
     convention: What the scale means.
     scales: The default grid. `sample` takes the second by default.
-    Options: A `Section` of its options. By default they are the further parameters of its constructor.
+    Options: A `Section` of its options, which subclasses do not inherit. By default the options are the
+        further parameters of its constructor.
     needs_null: Whether it calls the model with the null condition.
     neutral_scale: The scale at which an interval changes nothing.
 """
@@ -38,14 +39,17 @@ def rule_method(rule: Rule, name: str | None = None) -> Method:
     name = name or getattr(declaring, "__name__", type(declaring).__name__).strip("<>")
     parameters = {key: value for key, value in _parameters(rule, name).items() if key not in bound}
 
-    options = getattr(declaring, "Options", None) or _options_of(parameters)
+    declared = getattr(declaring, "__dict__", {}).get("Options")
+    options = declared or _options_of(parameters)
     if not (isinstance(options, type) and issubclass(options, Section)):
         raise UserError(f"{name}.Options should be a subclass of scoresteer.settings.section.Section.")
+    # A rule that declares no `Options` keeps its constructor's own defaults.
+    always_passed = options.model_fields.keys() - bound.keys() if declared else set()
     scales = getattr(declaring, "scales", None)
     return Method(
         name=name,
         convention=str(getattr(declaring, "convention", NO_CONVENTION.format(name=name))),
-        build=partial(_build, rule, name),
+        build=partial(_build, rule, name, always_passed),
         options=options,
         fixed_options=tuple(bound),
         scales=None if scales is None else Evaluation(scales=scales).scales,
@@ -56,11 +60,15 @@ def rule_method(rule: Rule, name: str | None = None) -> Method:
 
 
 def _build(
-    rule: Rule, name: str, base: Denoiser, guide: None, options: Section, settings: Sampling
+    rule: Rule,
+    name: str,
+    always_passed: set[str],
+    base: Denoiser,
+    guide: None,
+    options: Section,
+    settings: Sampling,
 ) -> Sampler:
-    # A rule with no `Options` of its own keeps its constructor's defaults.
-    declares_options = hasattr(rule, "Options")
-    keywords = {key: value for key, value in options if declares_options or key in options.model_fields_set}
+    keywords = {key: value for key, value in options if key in always_passed | options.model_fields_set}
     if settings.interval:
         keywords["interval"] = settings.interval
 

@@ -68,6 +68,8 @@ def guided_by(
 def cfg_sweep(model: Denoiser, settings: Sampling) -> Sweep:
     """Return classifier-free guidance of the model, which is what most tasks give as their own guidance."""
     networks = [part for part in model.modules() if isinstance(part, NetworkDenoiser)]
+    # A model that is already guided, as one in memory may be, is not guided again by default.
+    usual = networks[0].usual_scale if networks and not model.is_guided else 1.0
     return Sweep(
         model=model,
         generate=guided_by(lambda scale: CFG(model, scale, settings.interval), settings),
@@ -76,7 +78,7 @@ def cfg_sweep(model: Denoiser, settings: Sampling) -> Sweep:
         method={"name": CFG_METHOD.name, "interval": settings.interval},
         convention=CFG_METHOD.convention,
         only=None if model.conditions else 1.0,
-        usual=networks[0].usual_scale if networks else 1.0,
+        usual=usual,
         has_interval=CFG_METHOD.has_interval,
         neutral_scale=CFG_METHOD.neutral_scale,
     )
