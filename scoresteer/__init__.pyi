@@ -14,6 +14,7 @@ from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
 from .jobs.export import export as export
+from .jobs.sampling import write_samples as write_samples
 from .launch.nightly import nightly as nightly
 from .launch.nightly import schedule_nightly as schedule_nightly
 from .launch.processes import distributed as distributed

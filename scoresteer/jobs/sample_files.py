@@ -1,5 +1,6 @@
 """The forms in which `sample` writes. Every rank enters one, and writes its own share."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from torch import Tensor
 from scoresteer import ranks
 from scoresteer.datamodules.samples.npz import write_batch
 from scoresteer.errors import UserError
-from scoresteer.evaluation.sheets import to_image
+from scoresteer.evaluation.sheets import save_sheet, to_image
 from scoresteer.files import atomic
 
 BATCH = "samples.npz"
@@ -29,7 +30,8 @@ def check_unused(out: Path) -> None:
     if out.is_file():
         raise UserError(f"--out {out} is a file. Give a folder.")
     taken = [path for path in (out / BATCH, out / SHEET, out / SUMMARY) if path.exists()]
-    if taken := taken or list(islice(out.glob("images/*"), 1)):
+    taken += islice(out.glob("images/*"), 1)
+    if taken:
         raise UserError(f"{out} already holds files of samples, such as {taken[0]}. Choose another --out.")
 
 
@@ -56,12 +58,17 @@ def claimed(out: Path) -> Iterator[None]:
 
 @contextmanager
 def as_pngs(draw: Draw, out: Path, n: int) -> Iterator[Draw]:
-    (folder := out / "images").mkdir(parents=True, exist_ok=True)
+    """Yield `draw`, made to write each image that it draws to images/, under its index."""
+    folder = out / "images"
+    folder.mkdir(parents=True, exist_ok=True)
     digits = max(6, len(str(n - 1)))
 
+    def save(image: Tensor, number: int) -> None:
+        to_image(image).save(folder / f"{number:0{digits}d}.png")
+
     def write(index: Tensor) -> Tensor:
-        paths = [folder / f"{i:0{digits}d}.png" for i in index.tolist()]
-        list(threads.map(lambda image, path: to_image(image).save(path), images := draw(index), paths))
+        images = draw(index)
+        list(threads.map(save, images, index.tolist()))
         return images
 
     with ThreadPoolExecutor() as threads:
@@ -70,14 +77,16 @@ def as_pngs(draw: Draw, out: Path, n: int) -> Iterator[Draw]:
 
 @contextmanager
 def as_npz(draw: Draw, out: Path, n: int, job: str, others: Mapping[str, np.ndarray]) -> Iterator[Draw]:
-    """Chunks wait in files until all are done, so the same `job` goes on from where it was stopped.
+    """Yield `draw`, made to keep each batch in a file, and join those into samples.npz at the end.
 
-    Images get ADM's layout, `arr_0` of (n, H, W, 3) uint8. Anything else is the array `samples`.
+    A `job` of the same name resumes from the batches that are there. Images get ADM's layout, `arr_0` of
+    (n, H, W, 3) uint8, beside the `others`. Anything else is the array `samples`.
     """
     waiting = out / f".{BATCH}.partial" / job
 
     def write(index: Tensor) -> Tensor:
-        if (path := waiting / f"{index[0]:09d}.npy").exists():
+        path = waiting / f"{index[0]:09d}.npy"
+        if path.exists():
             return torch.from_numpy(np.load(path))
         samples = draw(index)
         with atomic(path) as file:
@@ -86,13 +95,32 @@ def as_npz(draw: Draw, out: Path, n: int, job: str, others: Mapping[str, np.ndar
 
     def join() -> None:
         paths = sorted(waiting.glob("*.npy"))
+        batches = map(np.load, paths)
         if np.load(paths[0]).dtype == np.uint8:
-            chunks = (np.moveaxis(x.repeat(3 // x.shape[1], 1), 1, 3) for x in map(np.load, paths))
-            write_batch(out / BATCH, "arr_0", n, chunks, others)
+            write_batch(out / BATCH, "arr_0", n, map(_rgb_last, batches), others)
         else:
-            write_batch(out / BATCH, "samples", n, map(np.load, paths), {})
+            write_batch(out / BATCH, "samples", n, batches, {})
         shutil.rmtree(waiting.parent)
 
     yield write
-    ranks.gather(None)  # until every rank has written its share
+    ranks.gather(None)  # waits until every rank has written its share
     ranks.first(join)
+
+
+def _rgb_last(images: np.ndarray) -> np.ndarray:
+    """Return (B, H, W, 3) images for (B, 1 or 3, H, W) ones."""
+    return np.moveaxis(images.repeat(3 // images.shape[1], 1), 1, 3)
+
+
+def write_sheet(out: Path, images: Tensor, values: Mapping[str, Tensor], n: int) -> None:
+    """Write the first of n images as one PNG: about square, with a column for each condition where that fits.
+
+    `images` are (B, C, H, W) uint8, and `values` has the rows that each condition takes in turn.
+    """
+    period = max(map(len, values.values()), default=1)
+    if values.keys() == {"label"} and period == n:  # classes do not take turns, so group them
+        images = images[values["label"][: len(images)].argsort(stable=True)]
+    columns = period if 4 <= period <= min(16, len(images)) else math.ceil(math.sqrt(len(images)))
+    rows = math.ceil(len(images) / columns)
+    places = torch.arange(rows * columns).view(rows, columns)
+    save_sheet(out / SHEET, images[places.clamp(max=len(images) - 1)], places < len(images))

@@ -1,203 +1,301 @@
-"""Writing a model's samples to a folder."""
+"""`ss.write_samples`: drawing a model's samples into a folder."""
 
-import hashlib
 import math
-from collections.abc import Sequence
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
-from scoresteer.diffusion.conditions import fields
-from scoresteer.diffusion.denoiser import class_indices
+from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
 from scoresteer.evaluation.progress import carry_on, in_step
-from scoresteer.evaluation.shares import proportional_order
-from scoresteer.evaluation.sheets import save_sheet
 from scoresteer.files import write_json
-from scoresteer.jobs.sample_files import SHEET, SUMMARY, as_npz, as_pngs, check_unused, claimed
-from scoresteer.models.loading import Opened
-from scoresteer.models.stacks import PICTURES, open_stack, read_pictures
-from scoresteer.models.steering import Steering, sweep_of
-from scoresteer.networks.identity import model_digest
+from scoresteer.jobs import sample_files
+from scoresteer.jobs.sample_conditions import (
+    Conditions,
+    Labels,
+    Vectors,
+    Words,
+    as_labels,
+    as_vector_words,
+    as_words,
+    condition_values,
+)
+from scoresteer.jobs.sample_summary import Samples
+from scoresteer.models.guides import GuideSource, RewardSource
+from scoresteer.models.loading import Opened, as_denoiser
+from scoresteer.models.stacks import open_stack
+from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
+from scoresteer.networks.hardware import default_device
+from scoresteer.networks.identity import model_digest, short_hash
 from scoresteer.networks.own import makes_arrays
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import to_pixels
 from scoresteer.records.result import Point
+from scoresteer.settings import adaptation
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.population import pooled
 from scoresteer.steering.sweep import Sweep
 
-OPTIONS = {"label": "--label", "text": "--prompt", "vector": "--vector"} | PICTURES
 ON_SHEET = 100
-SOLVING = ("steps", "interval")  # the axes of the grid that are settings of the sampler
+SAMPLER_AXES = ("steps", "interval")  # the axes of the grid that are settings of the sampler
+
+
+class _Axes(NamedTuple):
+    """The other axes of the grid. Each is None if it is left to the best cell."""
+
+    scale: float | None
+    strength: float | None
+    ema: float | None
 
 
 def write_samples(
-    name: str,
-    step: int | None,
-    out: Path,
-    asked: dict[str, list[str]],
-    cell: dict[str, Any],
-    changes: dict[str, Any],
-    device: torch.device,
-    how: Steering | None = None,
-    adapters: Sequence[tuple[str, float]] = (),
+    model: str | os.PathLike[str] | Denoiser,
+    out: str | os.PathLike[str],
+    *,
+    n: int | None = None,
+    label: Labels | None = None,
+    prompt: Words | None = None,
+    vector: Vectors | None = None,
+    control: Words | None = None,
+    control_map: Words | None = None,
+    prompt_image: Words | None = None,
+    adapters: Words | None = None,
+    strength: float | None = None,
+    scale: float | None = None,
+    method: MethodSource | None = None,
+    reward: RewardSource | None = None,
+    guide: GuideSource | None = None,
+    options: Mapping[str, object] | None = None,
+    steps: int | None = None,
+    sampler: str | None = None,
+    interval: tuple[float, float] | str | None = None,
+    ema: float | None = None,
     npz: bool = False,
-) -> dict[str, Any]:
-    """Sample i takes the (i mod k)-th of the k values `asked` of each condition. Every rank must call it.
+    seed: int | None = None,
+    step: int | None = None,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+) -> Samples:
+    """Draw samples into a folder, as `scoresteer sample` does. Under several ranks, each must call it.
 
-    `cell` has the scale, strength and ema, each of which is None if it is left open.
+    What is left open is taken from the best cell that was evaluated, and then from the run's config. Each
+    condition takes one value or k of them, and sample i gets the (i mod k)-th.
+
+    Args:
+        model: A run, a checkpoint file, an export, a diffusers folder or hub id, or a `Denoiser`.
+        out: The folder that gets images/, sheet.png and samples.json. It must hold no earlier samples.
+        n: Samples to draw; 64 by default.
+        label: Class names or indices. By default all classes, in their shares of the data.
+        prompt: Captions.
+        vector: Vectors to condition on, as (D,) or (k, D) numbers.
+        control: Image files, from which a ControlNet makes its control as in training.
+        control_map: Control images, to use as they are.
+        prompt_image: Image files for an IP-Adapter.
+        adapters: Adapters to stack on, each as NAME or NAME:STRENGTH.
+        strength: Multiplies every adapter's effect; 0 is the base.
+        scale: The guidance scale, in the method's own convention.
+        method: A registered name, "file.py:Class", or a class or callable (base, scale) -> Denoiser.
+        reward: The reward that the method needs: a name as `--reward` takes it, or a function.
+        guide: The guide that the method needs: a run, a checkpoint, an export or a network.
+        options: The method's options.
+        steps: Solver steps.
+        sampler: `multistep`, `euler`, `ddim`, `heun` or `sde`.
+        interval: The lowest and highest noise level at which guidance applies, or "all".
+        ema: The length of the EMA to use.
+        npz: Write samples.npz, as ADM's evaluation takes it, in place of images/.
+        seed: Sample i depends on the seed and on i alone.
+        step: The run's checkpoint to use; by default its newest.
+        batch_size: Samples per rank at a time.
+        device: By default a GPU if there is one. A `Denoiser` stays where it is.
     """
-    ranks.first(lambda: check_unused(out))
-    opened = open_stack(name, step, device, adapters)
-    sweep, settings, point = _settle(opened, cell, changes, how, device)
-    scale, strength = point.scale, point.strength
-    if sweep.only not in (None, scale):
+    folder = Path(out).expanduser()
+    given = _given_settings(
+        n=n, steps=steps, sampler=sampler, interval=interval, seed=seed, batch_size=batch_size
+    )
+    axes = _checked_axes(scale, strength, ema)
+    conditions = Conditions(
+        label=as_labels(label),
+        text=as_words(prompt),
+        vector=as_vector_words(vector),
+        control=as_words(control),
+        control_map=as_words(control_map),
+        prompt_image=as_words(prompt_image),
+    )
+    stack = adaptation.stacked(as_words(adapters))
+    [how] = steerings(None if method is None else [method], reward, guide, options)
+    ranks.first(lambda: sample_files.check_unused(folder))
+
+    if isinstance(model, nn.Module):
+        name = type(model).__name__
+        opened = _in_memory(model, step, stack, device)
+        device = model.device
+        axes = _with_own_strength(axes, model)
+    else:
+        name = os.fspath(model)
+        device = default_device(device)
+        opened = open_stack(name, step, device, stack)
+
+    sweep, settings, point = _settle(opened, how, given, axes, device)
+    if isinstance(model, nn.Module):
+        sweep = replace(sweep, reusable=False)
+    adapted = adapted_in(sweep.model)
+    if sweep.only not in (None, point.scale):
         raise UserError(
-            f"--scale {scale:g} needs a conditional model that was trained with condition dropout."
+            f"--scale {point.scale:g} needs a conditional model that was trained with condition dropout."
         )
-    if adapted := adapted_in(sweep.model):
-        adapted.strength = strength
-    elif strength != 1:
+    if adapted is None and point.strength != 1:
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
-    choices = _choices(sweep, asked, scale, read_pictures(adapted, asked))
-    if "label" in choices and not asked["label"]:
-        choices["label"] = _labels_in_shares(opened, sweep, settings.n)
 
-    summary = {"model": name, "step": opened.step, "scale": scale, "convention": sweep.convention}
-    summary |= settings.model_dump(mode="json", exclude={"batch_size"}) | {"method": sweep.method}
-    summary |= {"ema": point.ema or next(iter(opened.lengths), None), "cell": point.name}
-    summary["labels"] = [sweep.classes[label] for label in choices.get("label", ())]  # they take turns
-    summary["conditions"] = {
-        key: words or sweep.classes for key, words in asked.items() if words or key in choices
-    }
-    if adapted:
-        summary |= {"adapters": list(adapters), "strength": strength}
-    with claimed(out):
-        _draw(sweep, settings, summary, choices, out, npz)
-        if results := [result for rank in ranks.gather(sweep.results) for result in rank]:
-            summary["figures"] = pooled(results)
-        ranks.first(lambda: write_json(out / SUMMARY, summary))
-    return summary
+    with _evaluating(sweep.model), adapted.at(point.strength) if adapted else nullcontext():
+        values = condition_values(conditions, opened, sweep, point.scale, settings.n)
+        all_classes = {"label": list(sweep.classes)} if "label" in values else {}
+        samples = Samples(
+            folder=folder,
+            model=name,
+            step=opened.step,
+            scale=point.scale,
+            convention=sweep.convention,
+            **settings.model_dump(exclude={"batch_size"}),
+            method=sweep.method,
+            ema=point.ema or next(iter(opened.lengths), None),
+            cell=point.name,
+            labels=[sweep.classes[index] for index in values.get("label", ())],
+            conditions=all_classes | conditions.given,
+            adapters=stack if adapted else None,
+            strength=point.strength if adapted else None,
+        )
+        return _write(samples, sweep, values, settings.batch_size, npz)
 
 
-def _draw(
-    sweep: Sweep,
-    settings: Sampling,
-    summary: dict[str, Any],
-    choices: dict[str, Tensor],
-    out: Path,
-    npz: bool,
-) -> None:
-    shown, n, arrays = [], settings.n, makes_arrays(sweep.model)
-    chunk = settings.batch_size or fitting_batch(sweep.model)
+def _given_settings(**arguments: object) -> Sampling:
+    """Return checked settings, in which only the arguments other than None count as set."""
+    return Sampling.given({key: value for key, value in arguments.items() if value is not None})
 
-    def draw(index: Tensor) -> Tensor:
-        condition = {key: values[index % len(values)] for key, values in choices.items()} or None
-        decoded = sweep.model.decode(sweep.generate(summary["scale"], index, condition))
-        return (decoded.float() if arrays else to_pixels(decoded)).cpu()
 
-    writer = as_pngs(draw, out, n)
-    if arrays or npz:
-        job = repr([summary, model_digest(sweep.model), digest(choices), chunk, ranks.count()])
-        others = {}
-        if "label" in choices:
-            others = {
-                "arr_1": np.resize(choices["label"].numpy(), n),
-                "classes": np.array(sweep.classes, str),
-            }
-        writer = as_npz(draw, out, n, ranks.first(hashlib.sha256(job.encode()).hexdigest)[:16], others)
-    with writer as write, torch.no_grad():
-        for index in in_step(n, chunk, carry_on, "Sampling"):
-            samples = write(index)
-            if not arrays and index[0] < ON_SHEET:
-                shown.append(samples[index < ON_SHEET])
-    if parts := [part for rank in ranks.gather(shown) for part in rank]:
-        images = torch.cat(parts)
-        period = max(map(len, choices.values()), default=1)
-        if choices.keys() == {"label"} and period == n:  # classes do not take turns, so group them
-            images = images[choices["label"][: len(images)].argsort(stable=True)]
-        _save_sheet(out / SHEET, images, period)
+def _checked_axes(scale: float | None, strength: float | None, ema: float | None) -> _Axes:
+    if scale is not None and not 0 <= scale < math.inf:
+        raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
+    if strength is not None:
+        adaptation.checked(strength)
+    return _Axes(scale, strength, ema)
+
+
+def _in_memory(
+    model: nn.Module, step: int | None, stack: Sequence[object], device: str | torch.device | None
+) -> Opened:
+    as_denoiser(model, type(model).__name__)
+    if step is not None or stack:
+        raise UserError(
+            "`step` and `adapters` need a saved model. Give its name in place of the model itself."
+        )
+    return Opened(model if device is None else model.to(device))
+
+
+def _with_own_strength(axes: _Axes, model: Denoiser) -> _Axes:
+    """A model in memory has no best cell, so its adapters keep the strength that they have."""
+    adapted = adapted_in(model)
+    if adapted and axes.strength is None:
+        return axes._replace(strength=adapted.strength)
+    return axes
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off for a while. A model in memory may be in the middle of its training."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _settle(
-    opened: Opened, cell: dict[str, Any], changes: dict[str, Any], how: Steering | None, device: torch.device
+    opened: Opened, how: Steering, given: Sampling, axes: _Axes, device: torch.device
 ) -> tuple[Sweep, Sampling, Point]:
-    """What was given counts first, then the best evaluated cell, then the run's config."""
-    own = opened.config.evaluation.model_dump(include={*SOLVING, "sampler"}) if opened.config else {}
-    settings = Sampling(**own | changes)
+    """Choose each setting: what was given counts first, then the best evaluated cell, then the config."""
+    configured = {}
+    if opened.config:
+        configured = opened.config.evaluation.model_dump(include={*SAMPLER_AXES, "sampler"})
+    settings = Sampling.given(configured | how.sampling_settings(given.model_dump(exclude_unset=True)))
     sweep = sweep_of(opened, how, settings, device)
-    fixed = {axis: value for axis, value in cell.items() if value is not None}
-    fixed |= {axis: getattr(settings, axis) for axis in SOLVING if changes.get(axis)}
-    point: dict[str, Any] = {"scale": sweep.usual} | opened.winner(sweep, fixed) | fixed
-    chosen = settings.model_copy(update={axis: point[axis] for axis in SOLVING if axis in point})
-    if chosen != settings or "ema" in point:
-        sweep = sweep_of(opened.at(point.get("ema")), how, chosen, device)
-    return sweep, chosen, Point(**point)
+
+    fixed = {axis: value for axis, value in axes._asdict().items() if value is not None}
+    fixed |= given.model_dump(include=set(SAMPLER_AXES), exclude_unset=True)
+    cell = {"scale": sweep.usual, **opened.winner(sweep, fixed), **fixed}
+    point = Point(**cell)
+    chosen = settings.model_copy(update={axis: cell[axis] for axis in SAMPLER_AXES if axis in cell})
+    if chosen != settings or point.ema is not None:
+        sweep = sweep_of(opened.at(point.ema), how, chosen, device)
+    return sweep, chosen, point
 
 
-def _choices(
-    sweep: Sweep, asked: dict[str, list[str]], scale: float, pictures: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    """The distinct values of each condition, as the model takes them."""
-    takes = [OPTIONS[key] for key in sweep.conditions if key in OPTIONS]
-    for key in (key for key, words in asked.items() if words and key not in (*sweep.conditions, *PICTURES)):
-        raise UserError(
-            f"This model takes no {OPTIONS[key]}; it {f'takes {takes[0]}' if takes else 'is unconditional'}."
+def _write(
+    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int | None, npz: bool
+) -> Samples:
+    """Fill the folder, and return `samples` with the figures that the method learned."""
+    with sample_files.claimed(samples.folder):
+        first_images = _draw(samples, sweep, values, batch_size or fitting_batch(sweep.model), npz)
+        parts = [part for rank in ranks.gather(first_images) for part in rank]
+        if parts:
+            sample_files.write_sheet(samples.folder, torch.cat(parts), values, samples.n)
+        results = [result for rank in ranks.gather(sweep.results) for result in rank]
+        if results:
+            samples = replace(samples, figures=pooled(results))
+        ranks.first(lambda: write_json(samples.folder / sample_files.SUMMARY, samples.summary()))
+    return samples
+
+
+def _draw(
+    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int, npz: bool
+) -> list[Tensor]:
+    """Draw and write this rank's share. Return its batches of the images that belong on the sheet."""
+    arrays = makes_arrays(sweep.model)
+
+    def draw(index: Tensor) -> Tensor:
+        condition = {key: rows[index % len(rows)] for key, rows in values.items()}
+        decoded = sweep.model.decode(sweep.generate(samples.scale, index, condition or None))
+        return (decoded.float() if arrays else to_pixels(decoded)).cpu()
+
+    writer: AbstractContextManager[sample_files.Draw]
+    if arrays or npz:
+        job = ranks.first(lambda: _job_name(samples, sweep, values, batch_size))
+        writer = sample_files.as_npz(
+            draw, samples.folder, samples.n, job, _label_arrays(sweep, values, samples.n)
         )
-    if "label" in sweep.conditions and not sweep.classes:
-        raise UserError(
-            "The reward takes a label, but no classes are known. Wrap it as Reward(function, classes)."
-        )
-    choices = dict(pictures)
-    if asked["label"]:
-        choices["label"] = class_indices(asked["label"], sweep.classes)
-        if (adapted := adapted_in(sweep.model)) and adapted.classes == list(sweep.classes):
-            choices["label"] = adapted.read_labels(asked["label"])
-    elif "label" in sweep.conditions and not any(asked.values()):
-        choices["label"] = torch.arange(len(sweep.classes))
-    if asked["text"]:
-        if "text" not in (read := fields(sweep.model.read(asked["text"]))):
-            raise UserError("This model's data did not say which text encoder made its embeddings.")
-        choices["text"] = read["text"].cpu()
-    if asked["vector"]:
-        try:
-            choices["vector"] = torch.tensor(
-                [[float(x) for x in vector.split(",")] for vector in asked["vector"]]
-            )
-        except ValueError:
-            raise UserError(
-                "--vector takes numbers with commas between them, equally many in each."
-            ) from None
-    if takes and not choices and scale != 0:
-        raise UserError(
-            f"This model needs {' or '.join(takes)}; or give --scale 0 for unconditional samples."
-        )
-    return choices
+    else:
+        writer = sample_files.as_pngs(draw, samples.folder, samples.n)
+
+    first_images = []
+    with writer as write, torch.no_grad():
+        for index in in_step(samples.n, batch_size, carry_on, "Sampling"):
+            batch = write(index)
+            if not arrays and index[0] < ON_SHEET:
+                first_images.append(batch[index < ON_SHEET])
+    return first_images
 
 
-def _labels_in_shares(opened: Opened, sweep: Sweep, n: int) -> Tensor:
-    """Return labels for the samples to take in turn, in their shares of the training data if it is known."""
-    every = torch.arange(len(sweep.classes))
-    if opened.stored is None:
-        return every
-    signature = opened.stored.signature
-    known = dict(zip(signature.classes, signature.class_counts, strict=False))
-    counts = torch.tensor([known.get(name, 0) for name in sweep.classes])
-    if not counts.any():
-        return every
-    labels = proportional_order(counts, n)
-    return every if torch.equal(labels, torch.arange(n) % len(every)) else labels
+def _job_name(samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int) -> str:
+    """Return a name that a later job shares only if it would draw the same batches, so that it can resume."""
+    if not sweep.reusable:
+        return uuid.uuid4().hex
+    return short_hash(samples.summary(), model_digest(sweep.model), digest(values), batch_size, ranks.count())
 
 
-def _save_sheet(path: Path, images: Tensor, period: int) -> None:
-    """About square, with one column per condition where that fits."""
-    columns = period if 4 <= period <= min(16, len(images)) else math.ceil(math.sqrt(len(images)))
-    places = torch.arange(math.ceil(len(images) / columns) * columns).view(-1, columns)
-    save_sheet(path, images[places.clamp(max=len(images) - 1)], places < len(images))
+def _label_arrays(sweep: Sweep, values: dict[str, Tensor], n: int) -> dict[str, np.ndarray]:
+    """Return the (n,) labels under ADM's name for them, and the names of the classes."""
+    if "label" not in values:
+        return {}
+    return {"arr_1": np.resize(values["label"].numpy(), n), "classes": np.array(sweep.classes, str)}

@@ -1,8 +1,8 @@
-"""Adapters at sampling time: stacking them on a model, and reading the pictures that they take."""
+"""Adapters at sampling time: stacking them on a model, and reading their conditioning images."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,13 @@ from scoresteer.networks.weights import copy_into, digest, trained_state
 from scoresteer.pixels import from_pixels
 from scoresteer.settings.config import Config
 
-PICTURES = {"control": "--control", "control_map": "--control-map", "prompt_image": "--prompt-image"}
+
+class _Layer(NamedTuple):
+    """One adapter of a stack."""
+
+    name: str
+    strength: float
+    stored: Stored | None  # None for a diffusers or peft LoRA
 
 
 def _read(name: str, step: int | None = None) -> Stored | None:
@@ -56,15 +62,14 @@ def open_stack(
     """
     if not adapters:
         return open_on_every_rank(name, step, device)
-    own, *stored = ranks.first(lambda: [_read(name, step), *(_read(other) for other, _ in adapters)])
+    own = ranks.first(lambda: _read(name, step))
+    layers = ranks.first(lambda: [_Layer(other, strength, _read(other)) for other, strength in adapters])
     if own and task_of(own.config).is_adapter:
-        stored = [own, *stored]
-        adapters = [(name, 1.0), *adapters]
+        layers.insert(0, _Layer(name, 1.0, own))
         config = own.config
-    else:  # a base that has trained on is opened where the adapter left it
-        pinned = stored[0].config.base_step if stored[0] and step is None else None
-        config = Config(base=name, base_step=pinned or (own.step if own else None))
-    first = stored[0]
+    else:
+        config = Config(base=name, base_step=_base_step(step, own, layers[0].stored))
+    first = layers[0].stored
     if first:
         pins.hold_revisions(first.config)
     opened = ranks.leading(lambda: open_base(config))
@@ -72,17 +77,29 @@ def open_stack(
     base = opened.as_base(str(config.base))
 
     stack: list[Adapter] = []
-    for (other, strength), saved in zip(adapters, stored, strict=True):
-        task = _task(other, saved, base, config.base) if saved else None
-        adapter = _adapter(task, saved) if task and saved else read_lora(network, other)
-        adapter.strength = strength
-        if task and not stack:
-            opened = replace(opened, stored=saved, task=task)
+    for layer in layers:
+        adapter: Adapter
+        if layer.stored is None:
+            adapter = read_lora(network, layer.name)
+        else:
+            task = _task(layer.name, layer.stored, base, config.base)
+            adapter = _adapter(task, layer.stored)
+            if not stack:
+                opened = replace(opened, stored=layer.stored, task=task)
+        adapter.strength = layer.strength
         stack.append(adapter)
     model = Adapted(network, *stack, classes=first.signature.labels if first else ())
     model.origin = [_identity(adapter) for adapter in stack]
-    prepare_for_sampling(model, str(opened.config.trainer.precision) if opened.config else "auto", device)
+    precision = str(opened.config.trainer.precision) if opened.config else "auto"
+    prepare_for_sampling(model, precision, device)
     return replace(opened, model=model, is_stack=True)
+
+
+def _base_step(step: int | None, base: Stored | None, first_adapter: Stored | None) -> int | None:
+    """Return the base's checkpoint to open. By default it is the one that the first adapter trained on."""
+    if step is None and first_adapter and first_adapter.config.base_step:
+        return first_adapter.config.base_step
+    return base.step if base else None
 
 
 def _identity(adapter: Adapter) -> str:
@@ -90,19 +107,36 @@ def _identity(adapter: Adapter) -> str:
     return f"{digest(weights)}:{adapter.strength:g}"
 
 
-def read_pictures(model: Adapted | None, asked: dict[str, list[str]]) -> dict[str, Tensor]:
-    """The distinct values of each picture condition. Adapters of one kind take the files in turn."""
-    pictures, found = model.pictures if model else {}, {}
-    if asked["control"] and asked["control_map"]:
+def read_conditioning_images(
+    model: Adapted | None, control: Sequence[str], control_map: Sequence[str], prompt_image: Sequence[str]
+) -> dict[str, Tensor]:
+    """Return the rows of each condition that is read from image files, by its field.
+
+    A ControlNet derives its control from `control` as in training, and takes `control_map` as it is.
+    """
+    if control and control_map:
         raise UserError("Give either --control or --control-map, not both.")
-    for key, option in PICTURES.items():
-        takers = {field: a for field, a in pictures.items() if field.startswith(key.removesuffix("_map"))}
-        if asked[key] and not takers:
-            raise UserError(f"This model takes no {option}. Add an adapter that does, with --adapter.")
-        for k, (field, adapter) in enumerate(takers.items() if asked[key] else ()):
-            assert model is not None
-            files = asked[key][k :: len(takers)] or asked[key]
-            pixels = from_pixels(torch.stack([read_image(file, adapter.picture_shape) for file in files]))
-            make = adapter.convert if key == "control_map" or adapter.from_data else adapter.derive
-            found[field] = make(pixels.to(model.device)).cpu()
+    return (
+        _read_for(model, "control", "--control", control)
+        | _read_for(model, "control", "--control-map", control_map, as_given=True)
+        | _read_for(model, "prompt_image", "--prompt-image", prompt_image)
+    )
+
+
+def _read_for(
+    model: Adapted | None, kind: str, option: str, files: Sequence[str], as_given: bool = False
+) -> dict[str, Tensor]:
+    """Return the condition of each adapter whose field begins with `kind`. They take the files in turn."""
+    if not files:
+        return {}
+    fields = [field for field in model.pictures if field.startswith(kind)] if model else []
+    if model is None or not fields:
+        raise UserError(f"This model takes no {option}. Add an adapter that does, with --adapter.")
+    found = {}
+    for k, field in enumerate(fields):
+        adapter = model.pictures[field]
+        own_files = files[k :: len(fields)] or files
+        pixels = from_pixels(torch.stack([read_image(file, adapter.picture_shape) for file in own_files]))
+        make = adapter.convert if as_given or adapter.from_data else adapter.derive
+        found[field] = make(pixels.to(model.device)).cpu()
     return found

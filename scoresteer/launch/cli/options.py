@@ -1,5 +1,6 @@
 """Options and output that commands share."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +14,8 @@ from scoresteer.settings.section import Section
 from scoresteer.settings.steering import METHODS
 
 
-def option(section: type[Section], key: str) -> Any:
-    """An option that stands for a setting, and shares its help."""
+def option(section: type[Section], key: str) -> object:
+    """Return an option that stands for a setting, and shares its help."""
     return typer.Option(help=section.model_fields[key].description, show_default=False)
 
 
@@ -37,7 +38,7 @@ Sampler = Annotated[str | None, option(Sampling, "sampler")]
 Interval = Annotated[str | None, option(Sampling, "interval")]
 Seed = Annotated[int | None, option(Sampling, "seed")]
 BatchSize = Annotated[int | None, option(Sampling, "batch_size")]
-Ema = Annotated[float | None, typer.Option(help="The length of the weight average to use.")]
+Ema = Annotated[float | None, typer.Option(help="The length of the EMA to use.")]
 Features = Annotated[str | None, option(Judging, "features")]
 Weights = Annotated[str | None, option(Judging, "weights")]
 ReferenceSize = Annotated[int | None, option(Judging, "reference_size")]
@@ -80,8 +81,8 @@ def method_options(words: list[str] | None) -> dict[str, str]:
     return options
 
 
-def given(section: type[Section], arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that were given and are keys of the section, once it has accepted them."""
+def given(section: type[Section], arguments: Mapping[str, object]) -> dict[str, Any]:
+    """Return the arguments that were given and are keys of the section, once it has accepted them."""
     values = {
         key: value for key, value in arguments.items() if key in section.model_fields and value is not None
     }

@@ -6,11 +6,9 @@ from typing import Annotated
 
 import typer
 
-from scoresteer.errors import UserError
 from scoresteer.launch import processes
 from scoresteer.launch.cli import options as shared
 from scoresteer.launch.startup import heavy_imports
-from scoresteer.settings import adaptation
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.job import Trainer
 from scoresteer.terminal import printable
@@ -58,27 +56,43 @@ def sample(
     json: shared.Json = False,
 ) -> None:
     """Draw images from a model. What you leave open is taken from the best cell that was evaluated."""
-    changes = shared.given(Sampling, locals())
+    # Mistakes in these show before torch is imported and the ranks start.
+    settings = shared.given(
+        Sampling,
+        {
+            "n": n,
+            "steps": steps,
+            "sampler": sampler,
+            "interval": interval,
+            "seed": seed,
+            "batch_size": batch_size,
+        },
+    )
     options = shared.method_options(option)
-    stack = adaptation.stacked(adapter)
-    cell = {"scale": scale, "strength": strength and adaptation.checked(strength), "ema": ema}
-    if scale is not None and not 0 <= scale < float("inf"):
-        raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
     with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.jobs.sampling import write_samples
-            from scoresteer.models.steering import steerings
-        [how] = steerings(method, reward, guide, options)
-        changes = how.sampling_settings(changes)
-        asked = {"label": label or [], "text": prompt or [], "vector": vector or []}
-        asked |= {
-            "control": control or [],
-            "control_map": control_map or [],
-            "prompt_image": prompt_image or [],
-        }
-        summary = write_samples(model, step, out, asked, cell, changes, layout.device, how, stack, npz)
+        samples = write_samples(
+            model,
+            out,
+            label=label,
+            prompt=prompt,
+            vector=vector,
+            control=control,
+            control_map=control_map,
+            prompt_image=prompt_image,
+            adapters=adapter,
+            strength=strength,
+            scale=scale,
+            method=method,
+            reward=reward,
+            guide=guide,
+            options=options,
+            ema=ema,
+            npz=npz,
+            step=step,
+            device=layout.device,
+            **settings,
+        )
     if processes.rank() == 0:
-        what, seen = ("images", "sheet.png") if (out / "sheet.png").exists() else ("samples", "samples.npz")
-        done = f"Wrote {summary['n']:,} {what} at scale {summary['cell']}; see {out / seen}."
-        done += "".join(f"\n{name}: {value:.4g}" for name, value in summary.get("figures", {}).items())
-        print(jsonlib.dumps(summary, indent=2) if json else printable(done))
+        print(jsonlib.dumps(samples.summary(), indent=2) if json else printable(str(samples)))
