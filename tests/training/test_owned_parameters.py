@@ -111,3 +111,21 @@ def test_training_leaves_the_global_generator_to_the_user(mixture):
     own_trainer(max_steps=3, callbacks=[drawing]).fit(module, batches(*mixture().draw(24), size=8))
     torch.manual_seed(7)
     assert drawing.drawn == [torch.rand(()) for _ in range(3)]
+
+
+def test_each_moves_at_its_multiple_of_the_schedules_rate(mixture):
+    def first_update(multipliers):
+        torch.manual_seed(0)
+        module = Weighted(ss.NetworkDenoiser(MLP(label=3), (2,)), optimizer={"lr": 0.01, "decay": 1})
+        module.lr_multipliers = multipliers
+        before = {name: p.clone() for name, p in module.named_parameters()}
+        own_trainer(max_steps=1).fit(module, batches(*mixture().draw(8), size=8))
+        return {name: p - before[name] for name, p in module.named_parameters()}
+
+    plain = first_update({})
+    scaled = first_update({"by_noise.1.weight": 3, "by_noise.3": 0, "by_noise": 0.5, "log_variance": 10})
+    assert plain["log_variance"].abs().item() == pytest.approx(0.005, rel=1e-3)  # half way down the schedule
+    expected = {"by_noise.1.weight": 3, "by_noise.3.weight": 0, "by_noise.3.bias": 0, "log_variance": 10}
+    for name, update in plain.items():
+        multiplier = expected.get(name, 0.5 if name.startswith("by_noise") else 1)
+        torch.testing.assert_close(scaled[name], multiplier * update, rtol=1e-3, atol=1e-6)

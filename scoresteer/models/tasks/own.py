@@ -36,16 +36,19 @@ class OwnObjective(Task):
             raise UserError(
                 f"{config.task} fine-tunes toward a reward, so it needs the keys base and reward."
             )
+        if reward is not None and not issubclass(kind, Finetuning):
+            raise UserError(f"{config.task} takes no reward. Subclass ss.Finetuning, or leave out reward.")
 
         arguments: dict[str, object] = dict(self.objective_options)
         if issubclass(kind, ConditionalDSM):
             arguments["loss"] = config.loss
-        if reward is not None:
-            arguments["reward"] = reward
         if issubclass(kind, Finetuning):
+            arguments["reward"] = reward
             arguments["finetuning"] = config.finetuning
         self._check_arguments(kind, arguments)
-        return cast("Callable[..., Objective]", kind)(model, **arguments, **config.objective)
+        objective = cast("Callable[..., Objective]", kind)(model, **arguments, **config.objective)
+        objective.multipliers_by_parameter()  # now, so that a wrong name is refused before the run begins
+        return objective
 
     def _check_arguments(self, kind: type, ours: dict[str, object]) -> None:
         """Refuse keys of `objective` that no constructor names, since `**options` would hand them on."""
