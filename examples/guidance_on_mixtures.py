@@ -23,7 +23,7 @@ LINE = ss.GaussianMixture([1, 1, 1], [[-3, -3], [0, 0], [3, 3]], torch.eye(2).ex
 
 
 def agreement_and_diversity(scale: float) -> tuple[torch.Tensor, float, float]:
-    """Samples of every class, the mean p(label | x), and the within-class entropy of a fitted Gaussian."""
+    """Return samples of every class, the mean p(label | x), and the within-class Gaussian entropy."""
     label = torch.arange(3).repeat_interleave(N)
     x = ss.sample(ss.steering.CFG(TRIANGLE, scale), 3 * N, label, steps=64)
     agreement = TRIANGLE.log_joint(x, torch.tensor(0.0)).softmax(1).gather(1, label[:, None]).mean()
@@ -32,7 +32,7 @@ def agreement_and_diversity(scale: float) -> tuple[torch.Tensor, float, float]:
 
 
 def middle(scale: float, step: float) -> torch.Tensor:
-    """DDIM samples of the middle component, by equal steps in time from T = 10."""
+    """Return DDIM samples of the middle component, by equal steps in time from T = 10."""
     times = torch.linspace(10, 0, round(10 / step) + 1)
     return ss.sample(ss.steering.CFG(LINE, scale), N, 1, times, sampler="ddim")
 
@@ -50,9 +50,8 @@ def diversity_figure() -> Figure:
     figure = Figure(figsize=(13, 3.9), layout="constrained")
     for axes, scale in zip(figure.subplots(1, 4, sharey=True), (1, 2, 5, 15), strict=True):
         x, agreement, entropy = agreement_and_diversity(scale)
-        scatter(
-            axes, TRIANGLE, x.chunk(3), f"scale {scale}\nagreement {agreement:.0%}, entropy {entropy:.2f}", 6
-        )
+        title = f"scale {scale}\nagreement {agreement:.0%}, entropy {entropy:.2f}"
+        scatter(axes, TRIANGLE, x.chunk(3), title, reach=6)
     figure.suptitle("As the scale grows, labels agree better and each class loses diversity (data in grey)")
     return figure
 

@@ -13,7 +13,9 @@ from torchvision.utils import save_image
 
 import scoresteer as ss
 
-N, STEPS, LABEL = 4, 12, "sports car"
+N = 4
+STEPS = 12
+LABEL = "sports car"
 
 
 def redness(x: torch.Tensor) -> list[float]:

@@ -15,17 +15,20 @@ Condition = Tensor | dict[str, Tensor] | None
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
     """Reshape (B,) values to broadcast over the samples `like`. A scalar stays one, on any device."""
-    return values if values.ndim == 0 else values.reshape(-1, *[1] * (like.ndim - 1))
+    if values.ndim == 0:
+        return values
+    return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def apply(function: Callable[[Tensor], Tensor], condition: Condition) -> Condition:
-    """`function` of each tensor in the condition."""
+    """Return the condition with `function` applied to each of its tensors."""
     if isinstance(condition, dict):
         return {name: function(value) for name, value in condition.items()}
     return None if condition is None else function(condition)
 
 
 def take(condition: Condition, rows: slice | Tensor) -> Condition:
+    """Return these rows of the condition."""
     return apply(lambda value: value[rows], condition)
 
 
@@ -34,33 +37,37 @@ def _absent(value: Tensor) -> float:
 
 
 def null_like(value: Tensor) -> Tensor:
+    """Return the null condition in the shape of this field."""
     return torch.full_like(value, _absent(value))
 
 
 def blank(value: Tensor, rows: Tensor) -> Tensor:
+    """Return one field of a condition, made null where `rows` (B,) is true."""
     return value.masked_fill(per_sample(rows, value), _absent(value))
 
 
 def drop(condition: Condition, dropped: Tensor) -> Condition:
-    """The condition with the rows where `dropped` (B,) is true made null."""
+    """Return the condition with the rows where `dropped` (B,) is true made null."""
     return apply(lambda value: blank(value, dropped), condition)
 
 
 def unguided(condition: Condition) -> dict[str, Tensor]:
-    """What stays in the null branch: a ControlNet's control, unless there is nothing else to guide by."""
+    """Return what stays in the null branch: a ControlNet's control, unless it is the only condition."""
     controls = {name: value for name, value in fields(condition).items() if name.startswith("control")}
     return controls if len(controls) < len(fields(condition)) else {}
 
 
 def with_null(condition: Condition) -> Condition:
-    """The B rows of the condition, then the B rows of its null branch."""
+    """Return the B rows of the condition, then the B rows of its null branch."""
     both = apply(lambda value: torch.cat([value, null_like(value)]), condition)
     kept = {name: torch.cat([value, value]) for name, value in unguided(condition).items()}
-    return fields(both) | kept if kept else both
+    if not kept:
+        return both
+    return fields(both) | kept
 
 
 def fields(condition: Condition) -> dict[str, Tensor]:
-    """The condition as a dict. A bare tensor is a label if integer, else a vector or, in 3-D, text."""
+    """Return the condition as a dict. A bare tensor is a label if integer, else a vector or, in 3-D, text."""
     if not isinstance(condition, Tensor):
         return condition or {}
     if not condition.is_floating_point():

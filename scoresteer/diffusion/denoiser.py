@@ -28,22 +28,25 @@ class Denoiser(nn.Module):
 
     def __init__(self, schedule: Schedule, shape: Sequence[int], classes: Sequence[str] = ()) -> None:
         super().__init__()
-        self.schedule, self.shape, self.classes = schedule, tuple(shape), list(classes)
+        self.schedule = schedule
+        self.shape = tuple(shape)
+        self.classes = list(classes)
         self.conditions: tuple[str, ...] = ("label",) if classes else ()
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
+        """Return the estimate of the clean sample, shaped like x."""
         raise NotImplementedError
 
     def predict(self, kind: str, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
-        """The same estimate as a `score`, `noise`, `velocity` or `clean` sample."""
+        """Return the same estimate as a `score`, `noise`, `velocity` or `clean` sample."""
         return from_clean(kind, self.schedule, self(x, t, condition), x, t)
 
     def decode(self, x: Tensor) -> Tensor:
-        """Clean samples as a user sees them. A latent model turns them into pixels in [-1, 1]."""
+        """Return clean samples as a user sees them. A latent model turns them into pixels in [-1, 1]."""
         return x
 
     def read(self, words: Sequence[str]) -> Condition:
-        """The condition that words stand for: here, class names or indices."""
+        """Return the condition that words stand for: here, class names or indices."""
         return class_indices(words, self.classes)
 
     def check(self, condition: Condition) -> None:
@@ -56,11 +59,12 @@ class Denoiser(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(chain(self.parameters(), self.buffers()), torch.empty(0)).device
+        tensors = chain(self.parameters(), self.buffers())
+        return next(tensors, torch.empty(0)).device
 
 
 def class_indices(words: Sequence[str], classes: Sequence[str]) -> Tensor:
-    """(n,) labels for class names or indices. A name wins where a word could be either."""
+    """Return (n,) labels for class names or indices. A name wins where a word could be either."""
     if not classes:
         raise UserError(f"This model has no classes, so it cannot take the label {words[0]!r}.")
     known = {str(i): i for i in range(len(classes))} | {name: i for i, name in enumerate(classes)}
@@ -72,12 +76,13 @@ def class_indices(words: Sequence[str], classes: Sequence[str]) -> Tensor:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Class names, with its index after each that is not unique. ImageNet has two cranes."""
+    """Return the class names, with its index after each that is not unique. ImageNet has two cranes."""
     counts = Counter(names)
     return [f"{name} ({k})" if counts[name] > 1 else name for k, name in enumerate(names)]
 
 
 def check_labels(labels: Tensor, count: int) -> None:
+    """Refuse labels that are not (B,) indices of `count` classes, or -1."""
     if labels.ndim != 1 or labels.min() < -1 or labels.max() >= count:
         raise UserError(
             f"Labels must be one index per sample from 0 to {count - 1}, or -1 for none; "
@@ -86,13 +91,17 @@ def check_labels(labels: Tensor, count: int) -> None:
 
 
 class Guided(Denoiser):
-    """A denoiser that changes another's estimate, and otherwise stands for it."""
+    """A denoiser that changes the estimate of its `base`, and has the base's schedule, shape and conditions.
+
+    To write a guidance rule, subclass it with the constructor `(base, scale)` and override `forward`.
+    """
 
     is_guided = True
 
     def __init__(self, base: Denoiser) -> None:
         super().__init__(base.schedule, base.shape, base.classes)
-        self.base, self.conditions = base, base.conditions
+        self.base = base
+        self.conditions = base.conditions
 
     def decode(self, x: Tensor) -> Tensor:
         return self.base.decode(x)
@@ -109,9 +118,10 @@ class Guided(Denoiser):
 
 
 def network_inputs(schedule: Schedule, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-    """x_t / sqrt(alpha^2 + sigma^2) and the noise fraction u (B,): of unit size under every schedule."""
+    """Return x_t / sqrt(alpha^2 + sigma^2) and the noise fraction u (B,), both of about unit size."""
     u = schedule.fraction(t)
-    u = u if u.ndim else x.new_full((len(x),), u.item())
+    if u.ndim == 0:
+        u = x.new_full((len(x),), u.item())
     return x / per_sample(torch.hypot(*schedule(t)), x), u
 
 
@@ -137,7 +147,8 @@ class NetworkDenoiser(Denoiser):
         classes: Sequence[str] = (),
     ) -> None:
         super().__init__(schedule, shape, classes)
-        self.network, self.prediction = network, prediction
+        self.network = network
+        self.prediction = prediction
         self.autocast: torch.dtype | None = None
         self.source: tuple[str, int | None] | None = None  # the name and step that `ss.load` was given
 
@@ -147,5 +158,5 @@ class NetworkDenoiser(Denoiser):
         return to_clean(self.prediction, self.schedule, output.to(x.dtype), x, t)
 
     def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        """The network's own prediction. Override it for a network that takes other inputs."""
+        """Return the network's own prediction. Override it for a network that takes other inputs."""
         return self.network(*network_inputs(self.schedule, x, t), condition)

@@ -13,7 +13,7 @@ MIN_SNR_GAMMA = 5.0
 
 
 def training_times(schedule: Schedule, quantile: Tensor, times: Times) -> Tensor:
-    """The times at these quantiles of the training distribution.
+    """Return the times at these quantiles of the training distribution.
 
     `logit-normal` makes log(sigma / alpha) normal: the logit-normal t of Esser et al. (2024) under the flow
     schedule, and the log-normal sigma of Karras et al. (2022) under EDM.
@@ -26,7 +26,7 @@ def training_times(schedule: Schedule, quantile: Tensor, times: Times) -> Tensor
 
 
 def loss_weight(weighting: str, schedule: Schedule, t: Tensor) -> Tensor:
-    """w(t) such that w |D - x_0|^2 is the squared error of the named prediction: (a - b alpha / sigma)^2.
+    """Return w(t) = (a - b alpha / sigma)^2, so that w |D - x_0|^2 is the named prediction's squared error.
 
     `min-snr` is the `noise` weight, capped at 5 (Hang et al., 2023).
     """
@@ -39,7 +39,7 @@ def loss_weight(weighting: str, schedule: Schedule, t: Tensor) -> Tensor:
 def denoising_loss(
     denoiser: Denoiser, clean: Tensor, noise: Tensor, t: Tensor, condition: Condition, weighting: str
 ) -> Tensor:
-    """(B,) losses w(t) mean((D(x_t, t, y) - x_0)^2), for x_t = alpha_t x_0 + sigma_t z."""
+    """Return (B,) losses w(t) mean((D(x_t, t, y) - x_0)^2), for x_t = alpha_t x_0 + sigma_t z."""
     estimate = denoiser(denoiser.schedule.diffuse(clean, noise, t), t, condition)
     error = (estimate - clean).square().reshape(len(clean), -1).mean(1)
     return loss_weight(weighting, denoiser.schedule, t) * error

@@ -33,53 +33,51 @@ class GaussianMixture(Denoiser):
         covariances: ArrayLike | Tensor,
         schedule: Schedule = Flow(),  # noqa: B008 (frozen)
     ) -> None:
-        w, mu, cov = (torch.as_tensor(v, dtype=torch.float64) for v in (weights, means, covariances))
+        w = torch.as_tensor(weights, dtype=torch.float64)
+        mu = torch.as_tensor(means, dtype=torch.float64)
+        cov = torch.as_tensor(covariances, dtype=torch.float64)
         if mu.ndim != 2 or w.shape != mu.shape[:1] or cov.shape != (*mu.shape, mu.shape[1]):
             shapes = ", ".join(str(tuple(v.shape)) for v in (w, mu, cov))
             raise UserError(
                 f"A mixture needs weights (K,), means (K, D), covariances (K, D, D); got {shapes}."
             )
         variances, axes = torch.linalg.eigh(cov)
-        if (
-            (w < 0).any()
-            or w.sum() <= 0
-            or (variances <= 0).any()
-            or not torch.allclose(cov, cov.mT, atol=1e-6)
-        ):
+        bad_weights = (w < 0).any() or w.sum() <= 0
+        bad_covariances = (variances <= 0).any() or not torch.allclose(cov, cov.mT, atol=1e-6)
+        if bad_weights or bad_covariances:
             raise UserError(
                 "A mixture needs non-negative weights and symmetric positive definite covariances."
             )
         super().__init__(schedule, mu.shape[1:], [str(k) for k in range(len(w))])
-        values = {
-            "weights": w / w.sum(),
-            "means": mu,
-            "covariances": cov,
-            "variances": variances,
-            "axes": axes,
-        }
-        for name, value in values.items():
-            self.register_buffer(name, value)
+        self.register_buffer("weights", w / w.sum())
+        self.register_buffer("means", mu)
+        self.register_buffer("covariances", cov)
+        self.register_buffer("variances", variances)
+        self.register_buffer("axes", axes)
 
     def components(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """log p_t(x, k) as (K, B), and E[x_0 | x_t, k] as (K, B, D), in the covariances' eigenbases."""
+        """Return log p_t(x, k) as (K, B), and E[x_0 | x_t, k] as (K, B, D)."""
         alpha, sigma = self.schedule.at(t, x)
-        means, variances, axes = self.means.to(x)[:, None], self.variances.to(x)[:, None], self.axes.to(x)
-        offset = (x - alpha * means) @ axes
+        means = self.means.to(x)[:, None]
+        variances = self.variances.to(x)[:, None]
+        axes = self.axes.to(x)
+        offset = (x - alpha * means) @ axes  # in each covariance's eigenbasis, where C_k is diagonal
         spread = alpha**2 * variances + sigma**2
         whitened = offset / spread
         log_normal = -((offset * whitened).sum(-1) + (2 * math.pi * spread).log().sum(-1)) / 2
-        return self.weights.to(x).log()[:, None] + log_normal, means + (
-            alpha * variances * whitened
-        ) @ axes.mT
+        log_joint = self.weights.to(x).log()[:, None] + log_normal
+        clean = means + (alpha * variances * whitened) @ axes.mT
+        return log_joint, clean
 
     def log_joint(self, x: Tensor, t: Tensor) -> Tensor:
-        """log p_t(x, k), as (B, K): logits of the exact noisy classifier, whose logsumexp is log p_t(x)."""
+        """Return log p_t(x, k) as (B, K): the exact noisy classifier's logits."""
         return self.components(x, t)[0].T
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         log_joint, clean = self.components(x, t)
         posterior = log_joint.softmax(0)
-        if (label := fields(condition).get("label")) is not None:
+        label = fields(condition).get("label")
+        if label is not None:
             chosen = label == torch.arange(len(clean), device=x.device)[:, None]
             posterior = torch.where(label >= 0, chosen.to(x), posterior)
         return (posterior[..., None] * clean).sum(0)
@@ -91,7 +89,7 @@ class GaussianMixture(Denoiser):
             check_labels(value, len(self.classes))
 
     def draw(self, n: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-        """Exact samples (n, D) and their components (n,)."""
+        """Return exact samples (n, D) and their components (n,)."""
         randomness = Randomness.of(seed, torch.arange(n, device=self.device))
         k = torch.bucketize(randomness.fork("component").uniform().double(), self.weights.cumsum(0)[:-1])
         offset = self.variances[k].sqrt() * randomness.fork("offset").normal(self.shape)

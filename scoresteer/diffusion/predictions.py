@@ -9,8 +9,9 @@ from scoresteer.errors import UserError
 
 
 def coefficients(kind: str, schedule: Schedule, t: Tensor) -> tuple[Tensor, Tensor]:
-    """(a, b) of p = a x_0 + b z."""
-    zero, one = torch.zeros_like(t), torch.ones_like(t)
+    """Return (a, b) of p = a x_0 + b z, each shaped like t."""
+    zero = torch.zeros_like(t)
+    one = torch.ones_like(t)
     match kind:
         case "clean":
             return one, zero
@@ -24,15 +25,17 @@ def coefficients(kind: str, schedule: Schedule, t: Tensor) -> tuple[Tensor, Tens
 
 
 def from_clean(kind: str, schedule: Schedule, clean: Tensor, x: Tensor, t: Tensor) -> Tensor:
-    """p = a x_0 + b (x_t - alpha x_0) / sigma."""
+    """Return the prediction p = a x_0 + b (x_t - alpha x_0) / sigma."""
     t = per_sample(t, x)
-    (a, b), (alpha, sigma) = coefficients(kind, schedule, t), schedule(t)
+    a, b = coefficients(kind, schedule, t)
+    alpha, sigma = schedule(t)
     return a * clean + b / sigma * (x - alpha * clean)
 
 
 def to_clean(kind: str, schedule: Schedule, prediction: Tensor, x: Tensor, t: Tensor) -> Tensor:
-    """x_0 = (b x_t - sigma p) / (alpha b - sigma a)."""
+    """Return the clean estimate x_0 = (b x_t - sigma p) / (alpha b - sigma a)."""
     t = per_sample(t, x)
-    (a, b), (alpha, sigma) = coefficients(kind, schedule, t), schedule(t)
+    a, b = coefficients(kind, schedule, t)
+    alpha, sigma = schedule(t)
     determinant = alpha * b - sigma * a
     return b / determinant * x - sigma / determinant * prediction

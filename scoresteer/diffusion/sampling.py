@@ -26,16 +26,16 @@ def integrate(
 
 
 def prior(denoiser: Denoiser, t: Tensor, randomness: Randomness) -> Tensor:
-    """x_t ~ N(0, (alpha^2 + sigma^2) I): exact for white data, and for any data as alpha / sigma -> 0."""
+    """Draw x_t from N(0, (alpha^2 + sigma^2) I): exact for white data, and for any as alpha / sigma -> 0."""
     return torch.hypot(*denoiser.schedule(t)) * randomness.fork("prior").normal(denoiser.shape)
 
 
 def resolve(denoiser: Denoiser, request: Request, n: int) -> Condition:
-    """A checked condition of n rows, from tensors, class names or indices, or prompts; one, or n of them."""
+    """Return a checked condition of n rows, from one or n of: tensor rows, class names, indices, prompts."""
     given = [request] if isinstance(request, int | str) else request
     if isinstance(given, Sequence):
-        words = all(isinstance(item, str) for item in given)
-        condition = denoiser.read([str(item) for item in given]) if words else torch.tensor(given)
+        words = [item for item in given if isinstance(item, str)]
+        condition = denoiser.read(words) if len(words) == len(given) else torch.tensor(given)
     else:
         condition = apply(torch.atleast_1d, given)
     for name, value in fields(condition).items():
@@ -57,8 +57,14 @@ def sample(
 ) -> Tensor:
     """Draw (n, *denoiser.shape) samples on the denoiser's device. Its `decode` turns latents into pixels.
 
-    Sample i depends on (seed, i) and its own condition alone. `n` may be a tensor of those indices, to draw
-    part of a larger set, and `steps` a tensor of decreasing times.
+    Args:
+        denoiser: A model, or a guidance method that wraps one.
+        n: The number of samples, or a tensor of their indices, to draw part of a larger set.
+        condition: Class names or indices, prompts, or tensors: one for all samples, or one for each.
+        steps: The number of solver steps, or a tensor of decreasing times.
+        seed: Sample i depends on the seed, on i and on its own condition alone.
+        sampler: `multistep`, `euler`, `ddim`, `heun`, `sde`, or a function from a schedule to a `Solver`.
+        batch_size: Samples at a time. By default it follows the device and the sample's size.
     """
     if isinstance(sampler, str) and sampler not in SOLVERS:
         raise UserError(f"Unknown sampler {sampler!r}. {suggest(sampler, SOLVERS)}")
@@ -76,12 +82,13 @@ def sample(
     for start in range(0, len(index), batch_size):
         rows = slice(start, start + batch_size)
         randomness = Randomness.of(seed, index[rows])
-        x, y = prior(denoiser, times[0], randomness), apply(lambda v: v.to(device), take(condition, rows))
+        x = prior(denoiser, times[0], randomness)
+        y = apply(lambda value: value.to(device), take(condition, rows))
         batches.append(integrate(denoiser, x, times, y, solver(denoiser.schedule), randomness))
     return torch.cat(batches)
 
 
 def fitting_batch(denoiser: Denoiser) -> int:
-    """Samples per batch: enough to fill an accelerator, or few enough to stay in a CPU's cache."""
+    """Return a batch size that fills an accelerator, or is small enough to stay in a CPU's cache."""
     values = 2**15 if denoiser.device.type == "cpu" else 2**19
     return max(1, values // denoiser.footprint)

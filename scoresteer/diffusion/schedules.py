@@ -21,39 +21,39 @@ class Schedule(ABC):
 
     @abstractmethod
     def __call__(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """(alpha_t, sigma_t)."""
+        """Return (alpha_t, sigma_t)."""
 
     @abstractmethod
     def time(self, level: Tensor) -> Tensor:
-        """The t at which sigma_t / alpha_t = level."""
+        """Return the t at which sigma_t / alpha_t = level."""
 
     def velocity(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """(a, b) of the velocity v = a x_0 + b z: by default the angular one (Salimans and Ho, 2022)."""
+        """Return (a, b) of the velocity v = a x_0 + b z, by default angular (Salimans and Ho, 2022)."""
         alpha, sigma = self(t)
         norm = torch.hypot(alpha, sigma)
         return -sigma / norm, alpha / norm
 
     def level(self, t: Tensor) -> Tensor:
-        """sigma_t / alpha_t."""
+        """Return the noise level sigma_t / alpha_t."""
         alpha, sigma = self(t)
         return sigma / alpha
 
     def fraction(self, t: Tensor) -> Tensor:
-        """u = sigma_t / (alpha_t + sigma_t)."""
+        """Return the noise fraction u = sigma_t / (alpha_t + sigma_t)."""
         alpha, sigma = self(t)
         return sigma / (alpha + sigma)
 
     def at(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-        """(alpha_t, sigma_t) for t of shape () or (B,), shaped to broadcast over the samples `like`."""
+        """Return (alpha_t, sigma_t) for t of shape () or (B,), shaped to broadcast over `like`."""
         return self(per_sample(t, like))
 
     def diffuse(self, clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        """x_t = alpha_t x_0 + sigma_t z."""
+        """Return x_t = alpha_t x_0 + sigma_t z."""
         alpha, sigma = self.at(t, clean)
         return alpha * clean + sigma * noise
 
     def times(self, steps: int) -> Tensor:
-        """(steps + 1,) sampling times from t_max down to 0, evenly spaced in the noise fraction.
+        """Return (steps + 1,) sampling times from t_max down to 0, evenly spaced in the noise fraction.
 
         They stay on the host, so that a sampler can branch on them without waiting for the device.
         """
@@ -131,14 +131,15 @@ class Discrete(Schedule):
         return VP()(torch.lerp(knots.take(k), knots.take(k + 1), t - k))
 
     def time(self, level: Tensor) -> Tensor:
-        knots, tau = _vp_times(self.betas, level.device, level.dtype), VP().time(level)
+        knots = _vp_times(self.betas, level.device, level.dtype)
+        tau = VP().time(level)
         k = (torch.searchsorted(knots, tau) - 1).clamp(0, len(self.betas) - 1)
         return k + (tau - knots.take(k)) / (knots.take(k + 1) - knots.take(k))
 
 
 @cache
 def _vp_times(betas: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """-log alpha_t^2 at t = 0, 1, ..., N, kept on each device to spare a copy per step."""
+    """Return -log alpha_t^2 at t = 0, 1, ..., N, kept on each device to spare a copy per step."""
     return -torch.log1p(-torch.tensor((0.0, *betas), dtype=torch.float64)).cumsum(0).to(device, dtype)
 
 

@@ -25,17 +25,22 @@ class Solver(ABC):
 
     @abstractmethod
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
-        """x_s from x_t. `randomness` is this step's own."""
+        """Return x_s, given x_t. `randomness` is this step's own."""
 
     def coordinates(self, t: Tensor) -> tuple[float, float]:
-        """(u, alpha + sigma)."""
+        """Return the noise fraction u, and alpha + sigma, by which x_t is larger than y."""
         alpha, sigma = map(float, self.schedule(t))
         return sigma / (alpha + sigma), alpha + sigma
 
+    def fraction(self, t: Tensor) -> float:
+        """Return the noise fraction u."""
+        return self.coordinates(t)[0]
+
 
 def ddim(schedule: Schedule, x: Tensor, clean: Tensor, t: Tensor, s: Tensor) -> Tensor:
-    """x_s = alpha_s D + sigma_s (x_t - alpha_t D) / sigma_t (Song, Meng and Ermon, 2021)."""
-    (alpha_t, sigma_t), (alpha_s, sigma_s) = schedule(t), schedule(s)
+    """Return x_s = alpha_s D + sigma_s (x_t - alpha_t D) / sigma_t (Song, Meng and Ermon, 2021)."""
+    alpha_t, sigma_t = schedule(t)
+    alpha_s, sigma_s = schedule(s)
     return sigma_s / sigma_t * x + (alpha_s - alpha_t * sigma_s / sigma_t) * clean
 
 
@@ -50,7 +55,8 @@ class Heun(Solver):
     """Second order, two calls per step (Karras et al., 2022). The step onto u = 0 is Euler's."""
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
-        (u, size), (u_next, size_next) = self.coordinates(t), self.coordinates(s)
+        u, size = self.coordinates(t)
+        u_next, size_next = self.coordinates(s)
         y = x / size
         slope = (y - denoise(x, t)) / u
         y_next = y + (u_next - u) * slope
@@ -72,17 +78,20 @@ class Multistep(Solver):
         self.previous: Tensor | None = None  # y at the last step
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
-        (u, size), (u_next, size_next) = self.coordinates(t), self.coordinates(s)
+        u, size = self.coordinates(t)
+        u_next, size_next = self.coordinates(s)
         y = x / size
-        self.slopes = [*self.slopes[-2:], (u, (y - denoise(x, t)) / u)]
-        if self.previous is not None:
-            y = _adams(self.previous, self.slopes, self.slopes[-2][0], u)
+        slope = (y - denoise(x, t)) / u
+        self.slopes = [*self.slopes[-2:], (u, slope)]
+        if self.previous is not None:  # correct the last step, now that the slope at its end is known
+            u_previous, _ = self.slopes[-2]
+            y = _adams(self.previous, self.slopes, u_previous, u)
         self.previous = y
         return size_next * _adams(y, self.slopes[-2:], u, u_next)
 
 
 def _adams(y: Tensor, slopes: list[tuple[float, Tensor]], start: float, end: float) -> Tensor:
-    """y plus the integral from start to end of the polynomial through the slopes."""
+    """Return y plus the integral from start to end of the polynomial through the slopes."""
     nodes = (np.array([u for u, _ in slopes]) - start) / (end - start)
     weights = np.linalg.solve(np.vander(nodes, increasing=True).T, 1 / np.arange(1, len(nodes) + 1))
     for weight, (_, slope) in zip(weights, slopes, strict=True):
@@ -91,14 +100,16 @@ def _adams(y: Tensor, slopes: list[tuple[float, Tensor]], start: float, end: flo
 
 
 def transition(schedule: Schedule, x: Tensor, clean: Tensor, t: Tensor, s: Tensor) -> tuple[Tensor, float]:
-    """Mean and deviation of q(x_s | x_t, x_0 = clean), which solves the reverse SDE while D stays fixed.
+    """Return the mean and deviation of q(x_s | x_t, x_0 = clean): the reverse SDE while D stays fixed.
 
     With r = (level_s / level_t)^2: mean = r (alpha_s / alpha_t) x_t + (1 - r) alpha_s D, and
     variance = (1 - r) sigma_s^2.
     """
-    (alpha_t, sigma_t), (alpha_s, sigma_s) = map(float, schedule(t)), map(float, schedule(s))
+    alpha_t, sigma_t = map(float, schedule(t))
+    alpha_s, sigma_s = map(float, schedule(s))
     r = (sigma_s * alpha_t / (sigma_t * alpha_s)) ** 2
-    return r * alpha_s / alpha_t * x + (1 - r) * alpha_s * clean, sigma_s * math.sqrt(1 - r)
+    mean = r * alpha_s / alpha_t * x + (1 - r) * alpha_s * clean
+    return mean, sigma_s * math.sqrt(1 - r)
 
 
 class SDE(Solver):
@@ -113,12 +124,15 @@ class SDE(Solver):
         self.previous: tuple[float, Tensor] | None = None  # (u, D) at the last step
 
     def extrapolate(self, clean: Tensor, t: Tensor, s: Tensor) -> Tensor:
-        """D at the middle of the step, linear in u. Remembers this step's D."""
-        u, u_next = self.coordinates(t)[0], self.coordinates(s)[0]
-        previous, self.previous = self.previous, (u, clean)
+        """Return D at the middle of the step, linear in u, and remember this step's D."""
+        u = self.fraction(t)
+        u_next = self.fraction(s)
+        previous = self.previous
+        self.previous = u, clean
         if previous is None or u_next == 0:
             return clean
-        return clean + (u_next - u) / (2 * (u - previous[0])) * (clean - previous[1])
+        u_previous, clean_previous = previous
+        return clean + (u_next - u) / (2 * (u - u_previous)) * (clean - clean_previous)
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
         mean, deviation = transition(self.schedule, x, self.extrapolate(denoise(x, t), t, s), t, s)

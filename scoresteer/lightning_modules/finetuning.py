@@ -24,6 +24,7 @@ from scoresteer.optim.logs import logging_period
 from scoresteer.settings import finetuning as settings
 from scoresteer.settings.section import Given
 from scoresteer.steering.cfg import CFG
+from scoresteer.steering.gradient import gradient_of, needing_gradient
 from scoresteer.steering.guide import check_classes
 from scoresteer.steering.paths import Paths, roll_out
 from scoresteer.steering.reward import Aimed, Event, Reward, RewardLike, as_reward
@@ -140,15 +141,10 @@ class Finetuning(Objective[Denoiser]):
     def ascent(self, paths: Paths) -> tuple[Tensor, Tensor]:
         """Return the (B,) rewards, and their gradient in the samples. The decoder's graph is freed."""
         x = paths.samples.detach().requires_grad_()
-        try:
+        refusal = _no_gradient(self.reward.name)
+        with needing_gradient(refusal):
             rewards = self.rewards(x, paths.condition)
-        except RuntimeError as error:
-            if "Tensor that requires grad" not in str(error):
-                raise
-            raise _no_gradient(self.reward.name) from error
-        if not rewards.requires_grad:
-            raise _no_gradient(self.reward.name)
-        return rewards.detach(), torch.autograd.grad(rewards.sum(), x)[0]
+        return rewards.detach(), gradient_of(rewards, x, refusal)
 
     def roll_out(self, condition: Condition, randomness: Randomness, attached: int = 0) -> Paths:
         """Draw one path for each stream of `randomness`. The last `attached` steps keep their gradient."""

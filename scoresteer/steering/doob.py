@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from scoresteer.diffusion.conditions import Condition, take
+from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, prior
 from scoresteer.diffusion.solvers import SDE
@@ -29,7 +29,8 @@ class Doob(GradientGuidance):
     """s + scale grad log h(t, x), for h = E[exp(r(X_0) / temperature) | X_t = x].
 
     `log_h(x, t)` gives (B,) values, and may take a `label`. With the exact h and scale 1, this is the
-    denoiser of the tilted law. `doob` samples it from the right start.
+    denoiser of the tilted law. `doob` samples it from the right start. The other arguments are those of
+    `GradientGuidance`.
     """
 
     def __init__(
@@ -50,19 +51,22 @@ class Doob(GradientGuidance):
         super().__init__(base, guide, scale, interval, ramp, normalize)
 
     def log_h(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        return self.guide.call(condition, x, t)
+        """Return (B,) values of log h(t, x)."""
+        return torch.as_tensor(self.guide.call(condition, x, t))
 
     def ascent(self, x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
-        *_, gradient = differentiate(
-            lambda x, t, y: (self.log_h(x, t, y), x), x, t, condition, self.guide.name
-        )
+        def objective(x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
+            return self.log_h(x, t, condition), x
+
+        gradient = differentiate(objective, x, t, condition, self.guide.name).gradient
         return self.base(x, t, self.for_base(condition)), gradient
 
 
 class _Learned(Guide):
     def __init__(self, network: LogH) -> None:
         super().__init__(self._of_label if network.classes else self._alone, network.classes)
-        self.network, self.name = network, "The learned h"
+        self.network = network
+        self.name = "The learned h"
 
     def _of_label(self, x: Tensor, t: Tensor, label: Tensor) -> Tensor:
         return chosen(self.network(x, t), label)
@@ -87,23 +91,28 @@ def doob(
     """Run the h-transformed reverse SDE. `log_z` is log E[h(T, X_T)], and so is as good as h.
 
     The transform also tilts the starting law by h(T, .), so each sample starts from one of `starts`
-    candidates, chosen in proportion to h. That matters unless alpha_T is near 0.
+    candidates, chosen in proportion to h. That matters unless alpha_T is near 0. `log_h` and `scale` are
+    those of `Doob`, and the other arguments those of `ss.sample`.
     """
     check_counts(steps=steps, starts=starts)
-    model, times = Doob(denoiser, log_h, scale), denoiser.schedule.times(steps)
-    size, samples, weights = batch_size or fitting_batch(model), [], []
-    for pool in populations(model, n, starts, condition, seed, size * starts):
-        x = prior(model, times[0], pool.randomness.split(starts))
-        (log_weights,) = in_chunks(lambda x, y: [model.log_h(x, times[0], y)], x, pool.condition, size)
+    model = Doob(denoiser, log_h, scale)
+    times = denoiser.schedule.times(steps)
+    size = batch_size or fitting_batch(model)
+    samples = []
+    start_weights = []
+    for population in populations(model, n, starts, condition, seed, size * starts):
+        x = prior(model, times[0], population.randomness.split(starts))
+        [log_weights] = in_chunks(lambda x, y: [model.log_h(x, times[0], y)], x, population.condition, size)
         if not log_weights.isfinite().all():
             raise UserError(
                 "log h is NaN or infinite at the starting time. It must be finite wherever t > 0."
             )
-        weights.append(log_weights.double())
-        x = pool.choose(x, scale * weights[-1].view(-1, starts), "h")
-        y = take(pool.condition, slice(None, None, starts))
-        samples.append(integrate(model, x, times, y, SDE(model.schedule), pool.randomness))
-    return Result(torch.cat(samples), log_mean_exp(torch.cat(weights)).item())
+        log_weights = log_weights.double()
+        start_weights.append(log_weights)
+        x = population.choose(x, scale * log_weights.view(-1, starts), "h")
+        solver = SDE(model.schedule)
+        samples.append(integrate(model, x, times, population.group_condition, solver, population.randomness))
+    return Result(torch.cat(samples), log_mean_exp(torch.cat(start_weights)).item())
 
 
 class Options(tilt.TiltOptions):

@@ -46,13 +46,14 @@ def differentiate(objective: Objective, x: Tensor, t: Tensor, condition: Conditi
     No parameter's `grad` is touched. If the caller is differentiating in x too, the outputs stay attached.
     """
     nested = torch.is_grad_enabled() and x.requires_grad
+    refusal = _no_gradient(name)
     with torch.inference_mode(False), torch.enable_grad():
         # Tensors made under inference_mode cannot be saved for backward, but their clones can.
         if not nested:
             x = x.detach().clone().requires_grad_()
-        with needing_gradient(_no_gradient(name)):
+        with needing_gradient(refusal):
             value, estimate = objective(x, t.clone(), apply(torch.clone, condition))
-        gradient = gradient_of(value, x, _no_gradient(name), retain_graph=nested)
+        gradient = gradient_of(value, x, refusal, retain_graph=nested)
     if not gradient.isfinite().all():
         raise UserError(f"The gradient of {name} is NaN or infinite. Make it smooth, or steer less strongly.")
     if nested:

@@ -3,14 +3,16 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import Denoiser, Guided, check_labels, class_indices
 from scoresteer.errors import UserError
+
+Values = Tensor | ArrayLike  # one number for each sample
 
 
 class Guide(nn.Module):
@@ -20,15 +22,17 @@ class Guide(nn.Module):
     `field`. One named `condition` receives the whole. `classes` names the labels.
     """
 
-    def __init__(self, function: Callable[..., Any], classes: Sequence[str] = ()) -> None:
+    def __init__(self, function: Callable[..., Values], classes: Sequence[str] = ()) -> None:
         super().__init__()
-        self.function, self.classes = function, list(classes)
+        self.function = function
+        self.classes = list(classes)
         self.name = getattr(function, "__name__", type(function).__name__)
         names = _parameters(function)
         self.keyword = next((name for name in ("label", "vector", "condition") if name in names), None)
         self.field = None if self.keyword == "condition" else self.keyword
 
-    def call(self, condition: Condition, *arguments: Tensor) -> Any:
+    def call(self, condition: Condition, *arguments: Tensor) -> Values:
+        """Call the function with the part of the condition that it takes."""
         if self.keyword is None:
             return self.function(*arguments)
         value = condition if self.keyword == "condition" else fields(condition)[self.keyword]
@@ -42,13 +46,13 @@ class Guide(nn.Module):
             check_labels(fields(condition)["label"], len(self.classes))
 
 
-def _parameters(function: Callable[..., Any]) -> list[str]:
+def _parameters(function: Callable[..., Values]) -> list[str]:
     target = function.forward if isinstance(function, nn.Module) else function
     return list(inspect.signature(target).parameters)
 
 
 class Steered(Guided):
-    """A base beside its guide. By itself it changes no estimate.
+    """A base together with a guide. It leaves the estimate as it is, for subclasses or samplers to steer.
 
     The guide's field is kept from the base, which runs unconditionally. A base that is itself guided gets the
     field too: `CFG(model, 1)` is the conditional model, for a guide to sharpen.
@@ -69,13 +73,16 @@ class Steered(Guided):
         return self.base(x, t, self.for_base(condition))
 
     def for_base(self, condition: Condition) -> Condition:
+        """Return the part of the condition that the base gets."""
         if self.shared or self.guide.field is None:
             return condition
-        return {name: value for name, value in fields(condition).items() if name != self.guide.field} or None
+        rest = {name: value for name, value in fields(condition).items() if name != self.guide.field}
+        return rest or None
 
     def read(self, words: Sequence[str]) -> Condition:
-        labels = self.guide.field == "label" and "text" not in self.base.conditions
-        return class_indices(words, self.classes) if labels else self.base.read(words)
+        if self.guide.field == "label" and "text" not in self.base.conditions:
+            return class_indices(words, self.classes)
+        return self.base.read(words)
 
     @cached_property
     def footprint(self) -> int:
@@ -89,6 +96,7 @@ class Steered(Guided):
 
 
 def check_classes(base: Denoiser, classes: Sequence[str], name: str) -> None:
+    """Refuse a guide or data whose classes are known and are not the base's."""
     if base.classes and classes and list(classes) != base.classes:
         raise UserError(
             f"{name} has another class set than the model: {_some(classes)} against {_some(base.classes)}. "
@@ -100,7 +108,8 @@ def check_partner(base: Denoiser, partner: object, name: str) -> None:
     """Refuse a network that reads x_t, if it states another schedule or shape than the base's."""
     for attribute in ("schedule", "shape"):
         ours = getattr(base, attribute)
-        if (theirs := getattr(partner, attribute, ours)) != ours:
+        theirs = getattr(partner, attribute, ours)
+        if theirs != ours:
             raise UserError(
                 f"{name} has another {attribute} than the model: {theirs or 'none, for clean samples'} "
                 f"against {ours}. Train it with base= set to this model."
@@ -108,4 +117,5 @@ def check_partner(base: Denoiser, partner: object, name: str) -> None:
 
 
 def _some(classes: Sequence[str]) -> str:
-    return f"{len(classes)} ({', '.join(classes[:10])}{', ...' if len(classes) > 10 else ''})"
+    more = ", ..." if len(classes) > 10 else ""
+    return f"{len(classes)} ({', '.join(classes[:10])}{more})"

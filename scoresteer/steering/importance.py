@@ -38,25 +38,35 @@ def importance(
     batch_size: int | None = None,
     greedy: bool = False,
 ) -> Result:
-    """Draw from the base, then resample in proportion to exp(r / temperature). Exact as the pool grows.
+    """Draw from the base, then resample in proportion to exp(r / temperature). Exact as particles grow.
 
-    One pool of n gives all n samples. Given `particles`, each sample is chosen from its own pool of that
-    size, and depends on (seed, its index) alone. `greedy` takes each pool's best.
+    Args:
+        denoiser: The base.
+        reward: A function from decoded samples to (B,) numbers.
+        temperature: The lower it is, the more the reward counts.
+        n: The number of samples, or a tensor of their indices.
+        particles: Choose each sample from its own population of this size, so that it depends on the seed and
+            its index alone. By default one population of n gives all n samples.
+        greedy: Take the best of each population.
+
+    The other arguments are those of `ss.sample`.
     """
     check_counts(temperature=temperature)
-    model, samples, weights = Steered(denoiser, as_reward(reward)), [], []
-    for pool in populations(model, n, particles, condition, seed, batch_size):
-        x = sample(
-            model, pool.randomness.split(pool.size).keys, pool.condition, steps, seed, sampler, batch_size
-        )
-        log_weights = (rewards(model, x, pool.condition, batch_size) / temperature).view(-1, pool.size)
-        weights.append(log_weights)
+    model = Steered(denoiser, as_reward(reward))
+    samples = []
+    all_weights = []
+    for population in populations(model, n, particles, condition, seed, batch_size):
+        keys = population.randomness.split(population.size).keys
+        x = sample(model, keys, population.condition, steps, seed, sampler, batch_size)
+        values = rewards(model, x, population.condition, batch_size)
+        log_weights = (values / temperature).view(-1, population.size)
+        all_weights.append(log_weights)
         if greedy:
             log_weights = log_weights.masked_fill(log_weights < log_weights.amax(1, keepdim=True), -math.inf)
-        samples.append(pool.choose(x, log_weights, model.guide.name))
-    log_weights = torch.cat(weights)
-    log_z, ess = log_mean_exp(log_weights.flatten()), effective_size(log_weights).mean()
-    return Result(torch.cat(samples), log_z.item(), ess.item())
+        samples.append(population.choose(x, log_weights, model.guide.name))
+    log_weights = torch.cat(all_weights)
+    log_z = log_mean_exp(log_weights.flatten()).item()
+    return Result(torch.cat(samples), log_z, ess=effective_size(log_weights).mean().item())
 
 
 class Options(tilt.TiltOptions):

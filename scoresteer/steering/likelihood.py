@@ -18,11 +18,12 @@ CLEAN_PREDICTOR = GuideKind(
 
 
 def chosen(values: Tensor, label: Tensor) -> Tensor:
-    """(B,) entries of values (B, K) at the labels, and 0 where the label is null."""
+    """Return the (B,) entries of values (B, K) at the labels, and 0 where the label is null."""
     return values.gather(1, label.clamp(min=0)[:, None])[:, 0] * (label >= 0)
 
 
 def log_probability(logits: Tensor, label: Tensor) -> Tensor:
+    """Return (B,) log probabilities of the labels under logits (B, K), and 0 where the label is null."""
     return chosen(logits.float().log_softmax(1), label)
 
 
@@ -42,11 +43,16 @@ class Likelihood(Reward):
                 "Train the `predictor` preset, or use the classifier or doob method."
             )
         classes = classes or getattr(predictor, "classes", ())
-        super().__init__(self._of_label if classes else self._of_vector, classes, None if loss else 0.0)
-        self.predictor, self.loss, self.name = predictor, loss, type(predictor).__name__
+        function = self._of_label if classes else self._of_vector
+        super().__init__(function, classes, bound=None if loss else 0.0)
+        self.predictor = predictor
+        self.loss = loss
+        self.name = type(predictor).__name__
 
     def table(self, x: Tensor, labels: Tensor) -> Tensor:
-        return super().table(x, labels) if self.loss else self.predictor(x).float().log_softmax(1)[:, labels]
+        if self.loss:
+            return super().table(x, labels)
+        return self.predictor(x).float().log_softmax(1)[:, labels]
 
     def _of_label(self, x: Tensor, label: Tensor) -> Tensor:
         if self.loss is None:
@@ -61,4 +67,6 @@ class Likelihood(Reward):
                 f"{tuple(vector.shape)}. Give one row of that width, or one per sample."
             )
         target = torch.where(vector.isnan(), prediction.detach(), vector)  # what is absent costs nothing
-        return -self.loss(prediction, target) if self.loss else -(prediction - target).square().sum(1) / 2
+        if self.loss:
+            return -self.loss(prediction, target)
+        return -(prediction - target).square().sum(1) / 2

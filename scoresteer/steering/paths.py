@@ -31,7 +31,7 @@ class Paths:
     precisions: Tensor  # (T,) see `precisions`
 
     def at(self, values: Tensor, steps: Tensor) -> Tensor:
-        """(V, B, ...) entries of values (T, B, ...), at each path's own steps (V, B)."""
+        """Return (V, B, ...) entries of values (T, B, ...), at each path's own steps (V, B)."""
         return values[steps, torch.arange(steps.shape[1], device=steps.device)]
 
     def all_steps(self) -> Tensor:
@@ -40,18 +40,18 @@ class Paths:
         return torch.arange(count, device=self.states.device)[:, None].expand(-1, size)
 
     def evaluate(self, denoiser: Denoiser, steps: Tensor) -> Tensor:
-        """(V, B, ...) estimates of `denoiser`, at each path's own steps (V, B)."""
+        """Return (V, B, ...) estimates of `denoiser`, at each path's own steps (V, B)."""
         times = self.times.float().to(steps.device, non_blocking=True)[steps]
         pairs = zip(self.at(self.states, steps), times, strict=True)
         return torch.stack([denoiser(x, t, self.condition) for x, t in pairs])
 
     def inner(self, a: Tensor, b: Tensor, steps: Tensor) -> Tensor:
-        """(V, B) products of two changes of D, in the metric whose squared norm is twice a step's KL."""
+        """Return (V, B) inner products of two changes of D. A squared norm is twice that step's KL."""
         return self.precisions[steps] * (a * b).flatten(2).sum(2)
 
 
 def precisions(schedule: Schedule, times: Tensor) -> Tensor:
-    """(T,) w, such that two chains whose D differ by d at a step have a KL of w |d|^2 / 2 there.
+    """Return (T,) w, such that two chains whose D differ by d at a step have a KL of w |d|^2 / 2 there.
 
     w is the step's gain in (alpha / sigma)^2 (Kingma et al., 2021). The last step has no noise, so any
     change would cost infinity. It is charged as if it added noise of the level that it removes.
@@ -61,11 +61,12 @@ def precisions(schedule: Schedule, times: Tensor) -> Tensor:
 
 
 class _Recorder(Solver):
-    """Keeps each step. The last `attached` of the `steps` pass gradients, and hold only their inputs."""
+    """Records each step. The last `attached` of the `steps` pass gradients, with activation checkpointing."""
 
     def __init__(self, schedule: Schedule, steps: int, attached: int) -> None:
         super().__init__(schedule)
-        self.steps, self.attached = steps, attached
+        self.steps = steps
+        self.attached = attached
         self.records: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
@@ -85,8 +86,9 @@ class _Recorder(Solver):
 def roll_out(
     denoiser: Denoiser, condition: Condition, steps: int, randomness: Randomness, attached: int = 0
 ) -> Paths:
-    """One path for each stream of `randomness`, with a gradient through its last `attached` steps."""
-    schedule, times = denoiser.schedule, denoiser.schedule.times(steps)
+    """Return one path for each stream of `randomness`, with a gradient through its last `attached` steps."""
+    schedule = denoiser.schedule
+    times = schedule.times(steps)
     recorder = _Recorder(schedule, steps, attached)
     x = integrate(denoiser, prior(denoiser, times[0], randomness), times, condition, recorder, randomness)
     states, estimates, noise = map(torch.stack, zip(*recorder.records, strict=True))
@@ -106,16 +108,19 @@ def divergence(paths: Paths, reference: Denoiser) -> Tensor:
 
 
 def pull_back(paths: Paths, reference: Denoiser, gradient: Tensor) -> Tensor:
-    """(T, B, ...) changes of D, (sigma^2 / alpha) a_t, for the lean adjoint a_t that ends on `gradient`.
+    """Return (T, B, ...) changes of D, (sigma^2 / alpha) a_t, for the lean adjoint that ends on `gradient`.
 
     a_t is the gradient carried back along the paths by the Jacobians of the reference's own steps. The first
     step takes the second's change: it tends to a constant there, while a network's error grows as 1 / alpha.
     """
-    schedule, adjoint, changes = reference.schedule, gradient, []
+    schedule = reference.schedule
+    adjoint = gradient
+    changes = []
     for k in range(len(paths.states) - 1, 0, -1):
-        x, (t, s) = paths.states[k].clone().requires_grad_(), paths.times[k : k + 2]
+        x = paths.states[k].clone().requires_grad_()
+        t, s = paths.times[k : k + 2]
         with torch.enable_grad():
-            mean = transition(schedule, x, reference(x, t, paths.condition), t, s)[0]
+            mean, _ = transition(schedule, x, reference(x, t, paths.condition), t, s)
         [adjoint] = torch.autograd.grad(mean, x, adjoint)
         alpha, sigma = map(float, schedule(t))
         changes.append(sigma**2 / alpha * adjoint)

@@ -32,7 +32,7 @@ class Result:
 
 
 def pooled(results: Sequence[Result]) -> dict[str, float]:
-    """The figures of several results of one method, as if it had drawn all their samples at once."""
+    """Return the figures of several results of one method, as if it had drawn all their samples at once."""
     share = torch.tensor([len(result.samples) for result in results]).double()
     share /= share.sum()
     names = [name for name, value in vars(results[0]).items() if isinstance(value, float)]
@@ -54,9 +54,15 @@ class Population:
     draws: int
     condition: Condition  # G * size rows
 
+    @property
+    def group_condition(self) -> Condition:
+        """The condition with one row for each group."""
+        return take(self.condition, slice(None, None, self.size))
+
     def choose(self, x: Tensor, log_weights: Tensor, name: str) -> Tensor:
-        """(G * draws, ...) equally weighted samples, in random order, given (G, size) weights."""
-        if (empty := int(log_weights.isneginf().all(1).sum())) > 0:
+        """Return (G * draws, ...) equally weighted samples, in random order, given (G, size) weights."""
+        empty = int(log_weights.isneginf().all(1).sum())
+        if empty:
             where = f" in {empty} of {len(log_weights)} populations" if len(log_weights) > 1 else ""
             raise UserError(
                 f"The event never happened{where}: {name} forbids all {self.size} particles. "
@@ -68,19 +74,22 @@ class Population:
 
 
 def check_counts(**counts: object) -> None:
+    """Refuse any of these arguments that is a number, unless it is finite and above 0."""
     for name, count in counts.items():
         if isinstance(count, int | float) and not 0 < count < math.inf:
             raise UserError(f"{name}={count}: it should be a finite number above 0.")
 
 
 def request(model: Steered, n: int | Tensor, condition: Request) -> tuple[Tensor, Condition]:
-    """The indices of the samples asked for and their checked condition, on the model's device."""
+    """Return the indices of the samples and their checked condition, on the model's device."""
     check_counts(n=n)
     index = (n if isinstance(n, Tensor) else torch.arange(n)).to(model.device)
-    return index, apply(lambda value: value.to(model.device), resolve(model, condition, len(index)))
+    rows = resolve(model, condition, len(index))
+    return index, apply(lambda value: value.to(model.device), rows)
 
 
 def repeat(condition: Condition, count: int) -> Condition:
+    """Return the condition with each row repeated `count` times, side by side."""
     return apply(lambda value: value.repeat_interleave(count, 0), condition)
 
 
@@ -92,7 +101,7 @@ def populations(
     seed: int,
     batch_size: int | None,
 ) -> Iterator[Population]:
-    """One population that gives all n samples or, given `particles`, one of that size for each sample."""
+    """Yield one group that gives all n samples or, given `particles`, batches of one group per sample."""
     check_counts(particles=particles, batch_size=batch_size)
     index, rows = request(model, n, condition)
     if particles is None:
@@ -101,10 +110,16 @@ def populations(
             raise UserError(
                 "Samples with their own indices or conditions need their own populations: set particles."
             )
-        yield Population(Randomness.of(seed, index[:1]), len(index), len(index), rows)
+        yield Population(Randomness.of(seed, index[:1]), size=len(index), draws=len(index), condition=rows)
         return
-    for part in slices(len(index), max(1, (batch_size or fitting_batch(model)) // particles)):
-        yield Population(Randomness.of(seed, index[part]), particles, 1, repeat(take(rows, part), particles))
+    groups_per_batch = max(1, (batch_size or fitting_batch(model)) // particles)
+    for part in slices(len(index), groups_per_batch):
+        yield Population(
+            Randomness.of(seed, index[part]),
+            size=particles,
+            draws=1,
+            condition=repeat(take(rows, part), particles),
+        )
 
 
 def slices(count: int, size: int) -> list[slice]:
@@ -114,31 +129,34 @@ def slices(count: int, size: int) -> list[slice]:
 def in_chunks(
     function: Callable[[Tensor, Condition], Sequence[Tensor]], x: Tensor, condition: Condition, size: int
 ) -> list[Tensor]:
-    """The outputs of a function of rows, which sees no more than `size` at once."""
+    """Return the outputs of `function(x, condition)`, which is called on at most `size` rows at once."""
     parts = [function(x[rows], take(condition, rows)) for rows in slices(len(x), size)]
-    return list(parts[0]) if len(parts) == 1 else [torch.cat(part) for part in zip(*parts, strict=True)]
+    if len(parts) == 1:
+        return list(parts[0])
+    return [torch.cat(part) for part in zip(*parts, strict=True)]
 
 
 def rewards(model: Steered, x: Tensor, condition: Condition, batch_size: int | None) -> Tensor:
-    """r(decode(x)), in float64."""
+    """Return the (B,) rewards r(decode(x)), in float64."""
     size = batch_size or fitting_batch(model)
-    return in_chunks(lambda x, y: [model.guide(model.decode(x), y)], x, condition, size)[0].double()
+    [values] = in_chunks(lambda x, y: [model.guide(model.decode(x), y)], x, condition, size)
+    return values.double()
 
 
 def systematic(log_weights: Tensor, offset: Tensor, draws: int) -> Tensor:
-    """(G, draws) indices at evenly spaced quantiles of each row's weights (Kitagawa, 1996)."""
+    """Return (G, draws) indices at evenly spaced quantiles of each row's weights (Kitagawa, 1996)."""
     cumulative = log_weights.softmax(1).cumsum(1)
     quantiles = (offset.double()[:, None] + torch.arange(draws, device=offset.device)) / draws
     return torch.searchsorted(cumulative, quantiles * cumulative[:, -1:]).clamp(max=log_weights.shape[1] - 1)
 
 
 def flat(index: Tensor, size: int) -> Tensor:
-    """Rows of the batch, for (G, m) positions within groups of `size`."""
+    """Return the (G * m,) rows of the batch for (G, m) positions within groups of `size`."""
     return (index + size * torch.arange(len(index), device=index.device)[:, None]).flatten()
 
 
 def effective_size(log_weights: Tensor) -> Tensor:
-    """(sum w)^2 / sum w^2 of each row."""
+    """Return the effective sample size (sum w)^2 / sum w^2 of each row."""
     return 1 / log_weights.softmax(-1).square().sum(-1)
 
 

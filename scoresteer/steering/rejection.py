@@ -36,10 +36,11 @@ def rejection(
     sampler: str = "multistep",
     batch_size: int | None = None,
 ) -> Result:
-    """Independent, exact draws from the tilt: accept x with probability exp((r(x) - bound) / temperature).
+    """Draw exactly from the tilt, by accepting x with probability exp((r(x) - bound) / temperature).
 
     `bound` is the most that r can be; events and built-in rewards know their own. Sample i is the first
     accepted of its own sequence of proposals. `budget` is the most proposals per sample, on average.
+    The other arguments are those of `importance`.
     """
     check_counts(temperature=temperature, budget=budget, batch_size=batch_size)
     guide = as_reward(reward)
@@ -49,13 +50,19 @@ def rejection(
     model = Steered(denoiser, guide)
     index, rows = request(model, n, condition)
     samples = torch.empty(len(index), *model.shape, device=index.device)
-    pending, first, tried, totals = torch.arange(len(index), device=index.device), 0, 0, []
+    pending = torch.arange(len(index), device=index.device)
+    first = 0  # the number of each pending sample's next proposal
+    tried = 0
+    log_chances = []
     while len(pending):
-        _check_budget(len(index) - len(pending), tried, len(index), budget)
-        # Fill a batch with the stragglers' next proposals, but no more each than they are likely to need.
-        likely = tried // (len(index) - len(pending) + 1)
-        each = max(1, min((batch_size or fitting_batch(model)) // len(pending), likely // 2))
-        streams, y = Randomness.of(seed, index[pending]).split(each, first), repeat(take(rows, pending), each)
+        finished = len(index) - len(pending)
+        _check_budget(finished, tried, len(index), budget)
+        # Fill a batch with the pending samples' next proposals, but no more than each is likely to need.
+        likely = tried // (finished + 1)
+        fitting = (batch_size or fitting_batch(model)) // len(pending)
+        each = max(1, min(fitting, likely // 2))
+        streams = Randomness.of(seed, index[pending]).split(each, first)
+        y = repeat(take(rows, pending), each)
         x = sample(model, streams.keys, y, steps, seed, sampler, batch_size)
         values = rewards(model, x, y, batch_size)
         if values.max() > bound + 1e-6 * abs(bound):
@@ -68,9 +75,11 @@ def rejection(
         counted = accepted.cumsum(1) == accepted  # up to the first accepted, whatever the batch size
         done = accepted.any(1)
         samples[pending[done]] = x[(accepted & counted).flatten()]
-        totals.append(log_chance[counted].logsumexp(0))
-        pending, first, tried = pending[~done], first + each, tried + int(counted.sum())
-    log_z = bound / temperature + torch.stack(totals).logsumexp(0).item() - math.log(tried)
+        log_chances.append(log_chance[counted].logsumexp(0))
+        pending = pending[~done]
+        first += each
+        tried += int(counted.sum())
+    log_z = bound / temperature + torch.stack(log_chances).logsumexp(0).item() - math.log(tried)
     return Result(samples, log_z, acceptance=len(index) / tried)
 
 

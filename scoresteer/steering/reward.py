@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +9,9 @@ from torch import Tensor, nn
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.errors import UserError
 from scoresteer.networks.predictor import Predictor
-from scoresteer.steering.guide import Guide
+from scoresteer.steering.guide import Guide, Values
 
-RewardLike = Callable[..., Any]
+RewardLike = Callable[..., Values]
 
 
 def on_host(value: Tensor) -> bool:
@@ -36,7 +35,7 @@ class Reward(Guide):
         return value
 
     def measure(self, x: Tensor, condition: Condition = None, finite: bool = False) -> Tensor:
-        """The function's (B,) values, without waiting for the device. `finite` refuses -inf too.
+        """Return the function's (B,) values, without waiting for the device. `finite` refuses -inf too.
 
         Values on the host are checked at once. On a device, a bad one counts as -inf until `verify`.
         """
@@ -48,7 +47,9 @@ class Reward(Guide):
             )
         value = self.numbers(value.reshape(-1)).to(x.dtype)
         highest = (value.abs() if finite else value).detach().max()
-        self.unread = highest.maximum(self.unread[0]) if self.unread else highest, x.detach()
+        if self.unread:
+            highest = highest.maximum(self.unread[0])
+        self.unread = highest, x.detach()
         if on_host(value):
             self.verify()
             return value.to(x.device, non_blocking=True)
@@ -56,20 +57,24 @@ class Reward(Guide):
 
     def verify(self) -> None:
         """Refuse what `measure` has seen since the last time, if it held NaN or infinity."""
-        unread, self.unread = self.unread, None
-        if unread and not unread[0] < math.inf:
-            highest, x = unread
-            cause = "Its input is finite" if x.isfinite().all() else "Its input diverged: steer less strongly"
-            raise UserError(
-                f"The reward {self.name} returned {'NaN' if highest.isnan() else 'infinity'}. It must be "
-                f"defined on blurred estimates outside the data's range too. {cause}."
-            )
+        if self.unread is None:
+            return
+        highest, x = self.unread
+        self.unread = None
+        if highest < math.inf:
+            return
+        cause = "Its input is finite" if x.isfinite().all() else "Its input diverged: steer less strongly"
+        raise UserError(
+            f"The reward {self.name} returned {'NaN' if highest.isnan() else 'infinity'}. It must be "
+            f"defined on blurred estimates outside the data's range too. {cause}."
+        )
 
     def numbers(self, value: Tensor) -> Tensor:
+        """Return what the function gave as the numbers that `measure` reports."""
         return value
 
     def table(self, x: Tensor, labels: Tensor) -> Tensor:
-        """(B, K) rewards of every sample for each of K labels."""
+        """Return (B, K) rewards of every sample for each of K labels."""
         return torch.stack([self(x, label.expand(len(x))) for label in labels], 1)
 
 
@@ -90,7 +95,7 @@ class Event(Reward):
 
 
 def as_reward(reward: RewardLike) -> Reward:
-    """Any function or module as a Reward. It may state its own `classes` and `bound` as attributes."""
+    """Return a function or module as a Reward. It may state its own `classes` and `bound` as attributes."""
     if isinstance(reward, Reward):
         return reward
     if not callable(reward):
@@ -101,11 +106,12 @@ def as_reward(reward: RewardLike) -> Reward:
 
 
 def as_event(reward: Reward) -> Event:
-    """The event that the reward's function is at most 0."""
+    """Return the event that the reward's function is at most 0."""
     if isinstance(reward, Event):
         return reward
     event = Event(reward.function, reward.classes)
-    event.name, event.source = reward.name, reward  # its networks then move between devices with the event
+    event.name = reward.name
+    event.source = reward  # its networks then move between devices with the event
     return event
 
 
@@ -114,8 +120,13 @@ class Aimed(nn.Module):
 
     def __init__(self, reward: Reward, label: int) -> None:
         super().__init__()
-        self.reward, self.label, self.bound, self.__name__ = reward, label, reward.bound, reward.name
+        self.reward = reward
+        self.label = label
+        self.bound = reward.bound
+        self.__name__ = reward.name
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Values:
         label = torch.full((len(x),), self.label, device=x.device)
-        return self.reward(x, label) if isinstance(self.reward, Event) else self.reward.call(label, x)
+        if isinstance(self.reward, Event):
+            return self.reward(x, label)
+        return self.reward.call(label, x)

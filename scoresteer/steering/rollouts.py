@@ -46,10 +46,11 @@ def doob_monte_carlo(
     starts: int = 8,
     batch_size: int | None = None,
 ) -> Result:
-    """Independent samples near the tilt, at about steps * rollouts * rollout_steps network calls each.
+    """Draw independent samples near the tilt, at about steps * rollouts * rollout_steps network calls each.
 
     Each starts from one of `starts` candidates, weighted by one full-length rollout each; those also give
-    `log_z`. The bias falls as 1 / rollouts, and a sample that misses an event is drawn again.
+    `log_z`. The bias falls as 1 / rollouts, and a sample that misses an event is drawn again. The other
+    arguments are those of `importance`.
     """
     check_counts(
         n=n if isinstance(n, int) else len(n),
@@ -59,19 +60,21 @@ def doob_monte_carlo(
         rollout_steps=rollout_steps,
         starts=starts,
     )
-    model, times = Steered(denoiser, as_reward(reward)), denoiser.schedule.times(steps)
+    model = Steered(denoiser, as_reward(reward))
+    times = denoiser.schedule.times(steps)
     size = batch_size or fitting_batch(model)
 
     def attempt(index: Tensor, y: Condition, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Samples, whether each is forbidden, and the log weights of the starts."""
+        """Return samples, whether each is forbidden, and the log weights of the starts."""
         parts = []
-        for pool in populations(model, index, starts, y, seed, size):
-            own, streams = take(pool.condition, slice(None, None, starts)), pool.randomness.split(starts)
+        for population in populations(model, index, starts, y, seed, size):
+            own = population.group_condition
+            streams = population.randomness.split(starts)
             solver = Rollouts(model, own, temperature, rollouts, rollout_steps, size)
             x = prior(model, times[0], streams)
-            weights = solver.roll(x, times, pool.condition, streams)
-            x = pool.choose(x, _or_even(weights.view(-1, starts)), model.guide.name)
-            x = integrate(model, x, times, own, solver, pool.randomness)
+            weights = solver.roll(x, times, population.condition, streams)
+            x = population.choose(x, _or_even(weights.view(-1, starts)), model.guide.name)
+            x = integrate(model, x, times, own, solver, population.randomness)
             parts.append((x, rewards(model, x, own, size).isneginf(), weights))
         samples, forbidden, weights = map(torch.cat, zip(*parts, strict=True))
         return samples, forbidden.cpu(), weights
@@ -80,8 +83,10 @@ def doob_monte_carlo(
     y = resolve(model, condition, len(index))
     samples, forbidden, weights = attempt(index, y, seed)
     for retry in range(1, ATTEMPTS):
-        if len(rows := forbidden.nonzero()[:, 0]):
-            samples[rows], forbidden[rows], _ = attempt(index[rows], take(y, rows), seed ^ retry << 56)
+        rows = forbidden.nonzero()[:, 0]
+        if len(rows) == 0:
+            break
+        samples[rows], forbidden[rows], _ = attempt(index[rows], take(y, rows), seed ^ (retry << 56))
     if forbidden.any():
         raise UserError(
             f"The event never happened for {int(forbidden.sum())} of {len(index)} samples, in {ATTEMPTS} "
@@ -92,7 +97,7 @@ def doob_monte_carlo(
 
 
 def _or_even(log_weights: Tensor) -> Tensor:
-    """Rows in which every rollout failed say nothing, and so leave the base as it is."""
+    """Return the weights, made even in rows where every rollout failed, so that those follow the base."""
     return log_weights.masked_fill(log_weights.isneginf().all(1, keepdim=True), 0)
 
 
@@ -109,25 +114,22 @@ class Rollouts(SDE):
         batch_size: int,
     ) -> None:
         super().__init__(model.schedule)
-        self.model, self.condition, self.temperature = model, repeat(condition, count), temperature
-        self.count, self.depth, self.batch_size = count, depth, batch_size
+        self.model = model
+        self.condition = repeat(condition, count)
+        self.temperature = temperature
+        self.count = count
+        self.depth = depth
+        self.batch_size = batch_size
 
     def roll(self, x: Tensor, times: Tensor, condition: Condition, streams: Randomness) -> Tensor:
-        """log psi(X_0), for one X_0 given each x."""
-        ends = torch.cat(
-            [
-                integrate(
-                    self.model,
-                    x[rows],
-                    times,
-                    take(condition, rows),
-                    SDE(self.schedule),
-                    Randomness(streams.keys[rows]),
-                )
-                for rows in slices(len(x), self.batch_size)
-            ]
-        )
-        return rewards(self.model, ends, condition, self.batch_size) / self.temperature
+        """Return (B,) values of log psi(X_0), for one X_0 drawn from each x."""
+        ends = []
+        for rows in slices(len(x), self.batch_size):
+            randomness = Randomness(streams.keys[rows])
+            ends.append(
+                integrate(self.model, x[rows], times, take(condition, rows), SDE(self.schedule), randomness)
+            )
+        return rewards(self.model, torch.cat(ends), condition, self.batch_size) / self.temperature
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
         mean, deviation = transition(self.schedule, x, self.extrapolate(denoise(x, t), t, s), t, s)
@@ -135,7 +137,8 @@ class Rollouts(SDE):
             return mean
         streams = randomness.split(self.count)
         candidates = mean.repeat_interleave(self.count, 0) + deviation * streams.normal(x.shape[1:])
-        u_t, u_s = self.coordinates(t)[0], self.coordinates(s)[0]
+        u_t = self.fraction(t)
+        u_s = self.fraction(s)
         depth = max(1, min(self.depth, round(u_s / (u_t - u_s))))  # never finer than the sampler itself
         u = torch.linspace(u_s, 0, depth + 1, dtype=t.dtype)
         log_h = self.roll(candidates, self.schedule.time(u / (1 - u)), self.condition, streams)

@@ -42,21 +42,32 @@ def smc(
     threshold: float = 0.5,
     batch_size: int | None = None,
 ) -> Result:
-    """Draws from p(x) exp(r(x) / temperature) / Z, exact as the particles and steps grow.
+    """Draw from p(x) exp(r(x) / temperature) / Z, exactly as the particles and steps grow.
 
-    One population of n gives all n samples. Given `particles`, each sample is chosen from its own population
-    of that size, and depends on (seed, its index) alone. The `base` proposal takes any black-box reward;
-    the `guided` one follows its gradient. On the way, the reward of the clean estimate counts by the factor
-    (1 - u)^tempering at noise fraction u. A population is resampled when its effective size falls below
-    `threshold` of its size. Networks and rewards see `batch_size` particles at once.
+    Args:
+        denoiser: The base.
+        reward: A function from decoded samples to (B,) numbers, or an `Event`.
+        temperature: The lower it is, the more the reward counts.
+        n: The number of samples, or a tensor of their indices.
+        particles: Choose each sample from its own population of this size, so that it depends on the seed and
+            its index alone. By default one population of n gives all n samples.
+        proposal: `base` takes any black-box reward, and `guided` follows its gradient.
+        tempering: On the way, the reward of the clean estimate counts by (1 - u) to this power, at noise
+            fraction u.
+        threshold: Resample a population when its effective size falls below this share of its size.
+        batch_size: The most particles that networks and rewards see at once.
+
+    The other arguments are those of `ss.sample`.
     """
     check_counts(temperature=temperature, steps=steps)
     if proposal not in PROPOSALS:
         raise UserError(f"Unknown proposal {proposal!r}. {suggest(proposal, PROPOSALS)}")
     if not (0 <= threshold <= 1 and tempering >= 0):
         raise UserError("threshold should be from 0 to 1, and tempering at least 0.")
-    model, times = Steered(denoiser, as_reward(reward)), denoiser.schedule.times(steps)
-    samples, figures = [], []
+    model = Steered(denoiser, as_reward(reward))
+    times = denoiser.schedule.times(steps)
+    samples = []
+    figures = []
     for population in populations(model, n, particles, condition, seed, batch_size):
         solver = Particles(
             model, population, temperature, proposal == "guided", tempering, threshold, batch_size
@@ -65,8 +76,14 @@ def smc(
         x = integrate(model, prior(model, times[0], streams), times, population.condition, solver, streams)
         samples.append(solver.finish(x))
         figures.append(solver.figures())
-    log_z, *sizes = torch.cat(figures, 1)
-    return Result(torch.cat(samples), log_mean_exp(log_z).item(), *(size.mean().item() for size in sizes))
+    log_z, ess, lowest_ess, ancestors = torch.cat(figures, 1)
+    return Result(
+        torch.cat(samples),
+        log_z=log_mean_exp(log_z).item(),
+        ess=ess.mean().item(),
+        lowest_ess=lowest_ess.mean().item(),
+        ancestors=ancestors.mean().item(),
+    )
 
 
 class Options(tilt.TiltOptions):

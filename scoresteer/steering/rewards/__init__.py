@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scoresteer.errors import UserError, suggest
+from scoresteer.settings.steering import reward_parts
 from scoresteer.steering.reward import Reward, as_reward
 from scoresteer.steering.rewards.pixels import inpaint, jpeg
 from scoresteer.steering.rewards.vision import classifier, similarity
@@ -19,22 +20,21 @@ BUILT_IN: dict[str, Callable[..., Reward]] = {
 
 
 def load_reward(name: str) -> Reward:
-    """The reward `file.py:function`, or a built-in `name` or `name:argument,argument`."""
-    file, _, function = name.rpartition(":")
-    if file.endswith(".py"):
-        return _from_file(Path(file).expanduser(), function)
+    """Return the reward `file.py:function`, or the built-in one `name` or `name:argument,argument`."""
+    _, words, suffix = reward_parts(name)
+    if suffix:
+        return _from_file(Path(words[0]).expanduser(), suffix.removeprefix(":"))
     kind, _, rest = name.partition(":")
     if kind not in BUILT_IN:
         raise UserError(f"Unknown reward {name!r}. {suggest(kind, BUILT_IN)} Or give file.py:function.")
-    arguments = [rest] if Path(rest).is_file() else rest.split(",") if rest else []
+    arguments = words if rest else []
     signature = inspect.signature(BUILT_IN[kind])
     try:
         signature.bind(*arguments)
     except TypeError:
-        usage = ",".join(signature.parameters).upper()
-        raise UserError(
-            f"The reward {name!r} should be written {kind}{':' if usage else ''}{usage}."
-        ) from None
+        parameters = ",".join(signature.parameters).upper()
+        usage = f"{kind}:{parameters}" if parameters else kind
+        raise UserError(f"The reward {name!r} should be written {usage}.") from None
     reward = BUILT_IN[kind](*arguments)
     reward.name = name
     return reward

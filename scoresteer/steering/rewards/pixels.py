@@ -16,7 +16,7 @@ from scoresteer.steering.reward import Reward
 
 
 def read_image(path: str) -> Tensor:
-    """(4, H, W) in [0, 1]: red, green, blue and opacity."""
+    """Return the file as (4, H, W) in [0, 1]: red, green, blue and opacity."""
     try:
         with Image.open(Path(path).expanduser(), formats=("PNG", "JPEG", "WEBP", "GIF")) as file:
             image = ImageOps.exif_transpose(file)
@@ -35,14 +35,16 @@ def check_images(x: Tensor) -> None:
 
 
 def _fit(image: Tensor, shape: torch.Size) -> Tensor:
-    """The middle of an RGB image, at the channels and size of `shape`."""
+    """Return the middle of an RGB image, at the channels and size of `shape`."""
     zoom = max(shape[1] / image.shape[1], shape[2] / image.shape[2])
     image = images.resize(image, [round(zoom * side) for side in image.shape[1:]])
-    return images.center_crop(images.rgb_to_grayscale(image) if shape[0] == 1 else image, list(shape[1:]))
+    if shape[0] == 1:
+        image = images.rgb_to_grayscale(image)
+    return images.center_crop(image, list(shape[1:]))
 
 
 def inpaint(image: str, mask: str | None = None) -> Reward:
-    """-|x - image|^2 / 2 over the known pixels, so that the temperature is the measurement's variance.
+    """Return the reward -|x - image|^2 / 2 over the known pixels. The temperature is then their variance.
 
     The part to fill in is white in the mask or, without one, transparent in the image.
     """
@@ -56,10 +58,11 @@ def inpaint(image: str, mask: str | None = None) -> Reward:
 
     @cache
     def measurement(shape: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
-        with torch.inference_mode(False):  # a pixel counts only if none of the hole was blended into it
-            return 2 * _fit(pixels[:3], shape).to(device) - 1, _fit((opacity > 0.5).float(), shape).to(
-                device
-            ) > 0.99
+        with torch.inference_mode(False):  # the cache outlives the caller's mode
+            target = 2 * _fit(pixels[:3], shape).to(device) - 1
+            # A pixel is known only if none of the hole was blended into it.
+            known = _fit((opacity > 0.5).float(), shape).to(device) > 0.99
+        return target, known
 
     def agreement(x: Tensor) -> Tensor:
         check_images(x)
@@ -70,7 +73,10 @@ def inpaint(image: str, mask: str | None = None) -> Reward:
 
 
 def jpeg() -> Reward:
-    """Minus the kilobytes of the image as a JPEG of quality 95 (Black et al., 2024). It has no gradient."""
+    """Return the reward of minus the kilobytes of a JPEG of quality 95 (Black et al., 2024).
+
+    It has no gradient.
+    """
 
     def compressibility(x: Tensor) -> Tensor:
         check_images(x)

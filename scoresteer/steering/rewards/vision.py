@@ -10,7 +10,10 @@ from scoresteer.steering.rewards.pixels import read_image
 
 
 def classifier(model: str) -> Reward:
-    """log p(label | x) under an image classifier. Its classes go by their first names, such as `goldfish`."""
+    """Return the reward log p(label | x) under an image classifier.
+
+    Its classes go by their first names, such as `goldfish`.
+    """
     vision = Vision(model, "AutoModelForImageClassification", "logits")
     names = vision.model.config.id2label
     return Likelihood(vision, [names[k].split(",")[0] for k in range(len(names))])
@@ -29,5 +32,5 @@ class _Similarity(nn.Module):
 
 
 def similarity(image: str, model: str = "facebook/dinov2-small") -> Reward:
-    """The cosine between an encoder's features of x and of a reference image."""
+    """Return as a reward the cosine between an encoder's features of x and of a reference image."""
     return Reward(_Similarity(read_image(image), Vision(model)), bound=1.0)
