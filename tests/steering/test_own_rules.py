@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -20,6 +21,7 @@ from scoresteer.steering.methods import registered
 from tests.support import cli, files_of, spawn, train
 
 CPU = torch.device("cpu")
+MANUAL = Path(__file__).parents[2] / "docs/steering.md"
 RULES = """
 import scoresteer as ss
 
@@ -73,7 +75,7 @@ def test_help_lists_the_methods_without_torch():
 
 @pytest.mark.parametrize("name", METHODS)
 def test_the_manual_has_every_method_and_option(name):
-    manual = (Path(__file__).parents[2] / "docs/steering.md").read_text()
+    manual = MANUAL.read_text()
     assert f"`{name}" in manual
     assert all(f"`{key}`" in manual for key in registered(name).option_names)
 
@@ -252,3 +254,12 @@ def test_mistakes(tiny_run, rules, tmp_path, line, message):
     with pytest.raises(ss.UserError, match=message):
         images(tiny_run.path, tmp_path / "out", "--method", *line.format(rules=rules).split())
     assert not (tmp_path / "out").exists()
+
+
+def test_the_manuals_rule_runs(tiny_run, tmp_path):
+    source = MANUAL.read_text().partition("# clipped.py")[2].partition("```")[0]
+    (tmp_path / "clipped.py").write_text(source)
+    arguments = {"method": f"{tmp_path}/clipped.py:Clipped", "options": {"limit": "0.5"}, "sampler": "ddim"}
+    samples = ss.write_samples(tiny_run.path, tmp_path / "out", n=4, npz=True, **arguments)
+    pixels = np.load(samples.folder / "samples.npz")["arr_0"]
+    assert samples.scale == 2 and (pixels.min(), pixels.max()) == (64, 191)
