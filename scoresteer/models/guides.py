@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from scoresteer.errors import UserError
+from scoresteer.models.imports import imports_digest
 from scoresteer.models.loading import Opened, open_model, open_on_every_rank
-from scoresteer.networks.identity import code_digest, model_digest
+from scoresteer.networks.identity import model_digest
 from scoresteer.networks.predictor import Predictor
 from scoresteer.settings.steering import reward_parts
 from scoresteer.steering.likelihood import CLEAN_PREDICTOR, Likelihood
@@ -61,11 +62,11 @@ def guide_identity(name: str | None, guide: nn.Module, is_reward: bool) -> dict[
         return {"by": shown, "digest": sha.hexdigest()[:16]}
 
     before, words, after = reward_parts(name)
-    if isinstance(guide, Reward):
-        sha.update(code_digest(guide.function).encode())
     for word in words:
         path = Path(word).expanduser()
         if is_reward and path.is_file():
             sha.update(path.read_bytes())
+            if path.suffix == ".py":
+                sha.update(imports_digest(path).encode())
     without_folders = ",".join(Path(word).name for word in words)
     return {"by": before + without_folders + after, "digest": sha.hexdigest()[:16]}

@@ -12,10 +12,7 @@ INSTALLED = {"site-packages", "dist-packages"}
 
 
 def imports_digest(file: Path) -> str:
-    """Return a hash of the user's own modules that the file's import statements name, directly or not.
-
-    Unlike `code_digest`, it finds a module that gives only a constant, or that a function imports.
-    """
+    """Return a hash of the user's own modules that the file's import statements name, directly or not."""
     sources: dict[str, bytes] = {}
     pending = list(_imported_names(file, package=""))
     while pending:

@@ -15,7 +15,7 @@ from scoresteer.errors import UserError, suggest
 from scoresteer.models.guides import GuideSource, RewardSource, guide_identity, open_guide, open_reward
 from scoresteer.models.imports import imports_digest
 from scoresteer.models.loading import Opened, as_denoiser
-from scoresteer.networks.identity import code_digest, short_hash
+from scoresteer.networks.identity import short_hash
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.section import Section
 from scoresteer.settings.steering import DEFAULT_METHOD, METHODS
@@ -142,7 +142,7 @@ def _from_file(code: str) -> Steering:
     rule = trusted.load(code, digest)
     path, name = trusted.parts(code)
     imported = imports_digest(trusted.checked(code, digest))
-    identity = {"by": f"{path.name}:{name}", "digest": short_hash(digest, code_digest(rule), imported)}
+    identity = {"by": f"{path.name}:{name}", "digest": short_hash(digest, imported)}
     return Steering(name, rule_method(rule, name), Section(), identity)
 
 

@@ -1,12 +1,6 @@
 """Hashes of everything that decides a model's samples."""
 
 import hashlib
-import inspect
-import sys
-import sysconfig
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 
 import torch
 from torch import nn
@@ -59,23 +53,3 @@ def model_digest(model: nn.Module) -> str:
             _ = part.autoencoder  # it may still have to be downloaded
             described += _encoders(part)
     return short_hash(*described)
-
-
-def code_digest(function: Callable[..., object]) -> str:
-    """Return a hash of the user's own modules that the function's file imports, directly or not."""
-    installed = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    body = function if inspect.isfunction(function) else getattr(function, "forward", function.__call__)  # type: ignore[operator]
-    namespaces = [getattr(body, "__globals__", {})]
-    sources: dict[str, bytes] = {}
-    while namespaces:
-        for value in list(namespaces.pop().values()):
-            module = (
-                value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
-            )
-            file = getattr(module, "__file__", None)
-            if not module or not file or module.__name__ in sources:
-                continue
-            if not file.startswith(installed) and module.__name__.partition(".")[0] != "scoresteer":
-                sources[module.__name__] = Path(file).read_bytes()
-                namespaces.append(vars(module))
-    return short_hash(sorted(sources.items()))

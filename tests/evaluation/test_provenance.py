@@ -72,7 +72,9 @@ def test_an_edited_guidance_rule_is_scored_again(tiny_shards, tiny_run, tmp_path
 def test_a_reward_is_scored_again_when_a_module_that_it_imports_changes(tiny_run, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    (tmp_path / "reward.py").write_text("import taste\ndef reward(x): return taste.SIGN * x.mean((1, 2, 3))")
+    (tmp_path / "reward.py").write_text(
+        "from taste import SIGN\ndef reward(x): return SIGN * x.mean((1, 2, 3))"
+    )
     options = ["--method", "best-of-n", "--scales", 4, "--reward", f"{tmp_path}/reward.py:reward"]
     found = []
     for sign in (1, -1):
