@@ -8,14 +8,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from scoresteer.files import atomic, cache_dir
+from scoresteer.files import cache_dir, write_bytes
 
 SEAL_BYTES = 4
-_START = 1  # From zlib's own 0, a file of four NULs would be sound.
+_INITIAL_CHECKSUM = 1  # From zlib's own 0, a file of four NULs would be sound.
+_READ_BYTES = 2**20
 
 
 def key_of(*parts: object) -> str:
-    """A short hash of primitives."""
+    """Return a short hash of the parts' `repr`. Renaming a part's class or field changes it."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -25,18 +26,18 @@ def _seal(checksum: int) -> bytes:
 
 def sealed(data: bytes) -> bytes:
     """Return `data` followed by its checksum."""
-    return data + _seal(zlib.crc32(data, _START))
+    return data + _seal(zlib.crc32(data, _INITIAL_CHECKSUM))
 
 
 def unsealed(stored: bytes) -> bytes | None:
     """Return the data that `sealed` was given, or None if it is damaged."""
     data = stored[:-SEAL_BYTES]
-    return data if stored[-SEAL_BYTES:] == _seal(zlib.crc32(data, _START)) else None
+    return data if stored[-SEAL_BYTES:] == _seal(zlib.crc32(data, _INITIAL_CHECKSUM)) else None
 
 
 def write(path: Path, data: bytes) -> None:
-    with atomic(path) as file:
-        file.write(sealed(data))
+    """Store `data` with its checksum."""
+    write_bytes(path, sealed(data))
 
 
 def read(path: Path) -> bytes | None:
@@ -52,15 +53,31 @@ def is_sound(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             size = path.stat().st_size - SEAL_BYTES
-            checksum = _START
-            for at in range(0, size, 2**20):
-                checksum = zlib.crc32(file.read(min(2**20, size - at)), checksum)
+            checksum = _INITIAL_CHECKSUM
+            for at in range(0, size, _READ_BYTES):
+                checksum = zlib.crc32(file.read(min(_READ_BYTES, size - at)), checksum)
             return file.read() == _seal(checksum)
     except FileNotFoundError:
         return False
 
 
-def once(key: str, check: Callable[[], None]) -> None:
+def file_state(path: Path) -> tuple[str, int, int, int]:
+    """Return the file's name, size and times, which change whenever its content does."""
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def remembered(kind: str, state: object, compute: Callable[[], bytes]) -> bytes:
+    """Return `compute()`, which is kept in the cache folder `kind` for as long as `state` is the same."""
+    path = cache_dir(kind) / hashlib.sha256(repr(state).encode()).hexdigest()
+    data = read(path)
+    if data is None:
+        data = compute()
+        write(path, data)
+    return data
+
+
+def check_once(key: str, check: Callable[[], None]) -> None:
     """Run `check`, unless it has passed under this `key`. One process runs it while the others wait."""
     with ExitStack() as stack:
         try:

@@ -4,138 +4,175 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from scoresteer import cache
-from scoresteer.datamodules.samples.images import fit
+from scoresteer.datamodules.samples.arrays import as_pixels
+from scoresteer.datamodules.samples.images import Size, fit
 from scoresteer.datamodules.samples.labels import (
-    CLASSES_FILE,
     class_indices,
+    classes_beside,
     label_of,
     read_classes,
     sorted_classes,
 )
 from scoresteer.datamodules.samples.npz import Archive, Rows
 from scoresteer.datamodules.samples.unreadable import BadSample
-from scoresteer.datamodules.sources.arrays import _pixels
-from scoresteer.datamodules.sources.items import File, load
+from scoresteer.datamodules.sources.items import File, StoredImage, load_image
 from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.errors import UserError
-from scoresteer.files import cache_dir
 from scoresteer.terminal import printable
 
-Size = tuple[int, int]
-Picture = File | np.ndarray
-CHUNK = 256
+T = TypeVar("T")
+_CHUNK = 256  # Images that are read at a time.
+
+
+@dataclass(frozen=True)
+class ImageSetInfo:
+    """The part of a `DataInfo` that evaluation needs."""
+
+    count: int
+    image_shape: tuple[int, ...]  # (3, H, W)
+    classes: list[str]
+    _compute_fingerprint: Callable[[], str] = field(repr=False, compare=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the images, their shape and their labels. Its first use may read every image."""
+        return self._compute_fingerprint()
 
 
 class _Listing(NamedTuple):
-    read: Callable[[Sequence[int]], Sequence[Picture]]
+    read: Callable[[Sequence[int]], Sequence[StoredImage]]  # The images with these indices.
     labels: list[str | None]
-    classes: list[str] | None
-    files: list[str]  # those on disk that hold the pictures
+    classes: list[str] | None  # If the source lists them.
+    files: list[Path]  # Those on disk that hold the images.
 
 
 class ImageSet:
     """The training images of whatever `pack` takes, in colour, as evaluation takes a `ShardDataModule`'s.
 
-    They are cropped and resized to `size` as `pack` would; without one, they must all have the same size.
-    An image that cannot be read is an error: skipping it would change n, on which the figures depend.
+    An image that cannot be read is an error: skipping it would change n, on which the metrics depend.
+
+    Args:
+        path: A folder, archive, table, IDX or NumPy file.
+        size: The (H, W) to which images are cropped and resized. Without it, all must have the same size.
     """
 
     def __init__(self, path: Path, size: Size | None = None) -> None:
-        self.path, self.size, self.info = path, size, self
-        self.read, names, classes, self.files = _batch(path) or _items(path)
-        self.count = len(names)
-        classes = classes or sorted_classes(filter(None, names))
-        known = class_indices(filter(None, names), classes, path)
-        self.classes = [printable(name) for name in classes]
-        self.labels = torch.tensor([known[name] if name else -1 for name in names])
-        self.image_shape = (3, *next(self._each(self._pixels, [0]))[1].shape[:2])
-
-    def _each(self, work: Callable[[Picture], Any], indices: Sequence[int]) -> Iterator[tuple[str, Any]]:
-        """The name of each picture and the result of `work` on it. Files are shared among threads."""
-
-        def one(picture: Picture) -> tuple[str, Any]:
-            name = picture.name if isinstance(picture, File) else str(self.path)
-            try:
-                return name, work(picture)
-            except BadSample as error:
-                raise UserError(f"Cannot read {name}: {error}. Mend or remove it.") from None
-
-        with ThreadPoolExecutor() as threads:
-            for start in range(0, len(indices), CHUNK):
-                pictures = self.read(indices[start : start + CHUNK])
-                yield from threads.map(one, pictures) if isinstance(pictures[0], File) else map(one, pictures)
-
-    def _pixels(self, picture: Picture) -> np.ndarray:
-        return fit(load(picture, self.size)[1].pixels, self.size, 3)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the contents. It is remembered for as long as no file changes its size or its times."""
-        states = ((file, Path(file).stat()) for file in self.files)
-        stamp = repr([(file, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in states] + [self.count])
-        path = cache_dir("contents") / hashlib.sha256(stamp.encode()).hexdigest()
-        contents = cache.read(path)
-        if contents is None:
-            sha = hashlib.sha256()
-            for _, part in self._each(_digest, range(self.count)):
-                sha.update(part)
-            contents = sha.digest()
-            cache.write(path, contents)
-        described = [contents.hex(), self.image_shape, self.classes, self.labels.tolist()]
-        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+        self.path = path
+        self.size = size
+        self._listing = _list_npz(path) or _list_source(path)
+        names = self._listing.labels
+        classes = self._listing.classes or sorted_classes(filter(None, names))
+        indices = class_indices(filter(None, names), classes, path)
+        self.labels = torch.tensor([indices[name] if name else -1 for name in names])
+        [(_, first)] = self._map(self._pixels, [0])
+        self.info = ImageSetInfo(
+            len(names), (3, *first.shape[:2]), [printable(name) for name in classes], self._fingerprint
+        )
 
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """uint8 pixels (n, 3, H, W), and labels (n,) with -1 for none."""
-        batch = np.empty((len(indices), *self.image_shape[1:], 3), np.uint8)
-        for row, (name, pixels) in zip(batch, self._each(self._pixels, indices.tolist()), strict=True):
+        """Return uint8 pixels (n, 3, H, W), and labels (n,) with -1 for none."""
+        batch = np.empty((len(indices), *self.info.image_shape[1:], 3), np.uint8)
+        for row, (name, pixels) in zip(batch, self._map(self._pixels, indices.tolist()), strict=True):
             if pixels.shape != row.shape:
                 raise UserError(f"{name} differs in size from the first image of {self.path}. Give --size.")
             row[...] = pixels
         return torch.from_numpy(batch).permute(0, 3, 1, 2), self.labels[indices]
 
+    def conditions(self, indices: Tensor) -> None:
+        """Return the null condition: these images are only scored."""
 
-def _digest(picture: Picture) -> bytes:
-    return hashlib.sha256(picture.read() if isinstance(picture, File) else picture.tobytes()).digest()
+    def _map(self, work: Callable[[StoredImage], T], indices: Sequence[int]) -> Iterator[tuple[str, T]]:
+        """Yield the name of each image and the result of `work` on it. Files are shared among threads."""
+
+        def named(image: StoredImage) -> tuple[str, T]:
+            name = image.name if isinstance(image, File) else str(self.path)
+            try:
+                return name, work(image)
+            except BadSample as error:
+                raise UserError(f"Cannot read {name}: {error}. Mend or remove it.") from None
+
+        with ThreadPoolExecutor() as threads:
+            for start in range(0, len(indices), _CHUNK):
+                images = self._listing.read(indices[start : start + _CHUNK])
+                if isinstance(images[0], File):
+                    yield from threads.map(named, images)
+                else:
+                    yield from map(named, images)
+
+    def _pixels(self, image: StoredImage) -> np.ndarray:
+        _, decoded = load_image(image, self.size)
+        return fit(decoded.pixels, self.size, channels=3)
+
+    def _fingerprint(self) -> str:
+        state = [*map(cache.file_state, self._listing.files), self.info.count]
+        contents = cache.remembered("contents", state, self._hash_contents)
+        described = [contents.hex(), self.info.image_shape, self.info.classes, self.labels.tolist()]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+
+    def _hash_contents(self) -> bytes:
+        contents = hashlib.sha256()
+        for _, digest in self._map(_digest, range(self.info.count)):
+            contents.update(digest)
+        return contents.digest()
 
 
-def _batch(path: Path) -> _Listing | None:
-    """An .npz of uint8 images, streamed. If it names its classes, its labels are indices of those."""
-    if path.suffix.lower() != ".npz" or not (key := (archive := Archive(path)).find("image")):
+def _digest(image: StoredImage) -> bytes:
+    return hashlib.sha256(image.read() if isinstance(image, File) else image.tobytes()).digest()
+
+
+def _list_npz(path: Path) -> _Listing | None:
+    """List an .npz of uint8 images without loading it whole. Return None for any other source."""
+    if path.suffix.lower() != ".npz":
         return None
-    if not (rows := Rows(archive, key)).plain or not rows.shape[0]:
+    archive = Archive(path)
+    name = archive.find("image")
+    if name is None:
         return None
-    count, labelled, beside = rows.shape[0], archive.find("label"), path.with_name(CLASSES_FILE)
-    labels = [
-        label_of(x) for x in (archive.array(labelled).reshape(-1).tolist() if labelled else [None] * count)
-    ]
-    if len(labels) != count:
-        raise UserError(f"{path} has {count} images and {len(labels)} labels. Give one label for each.")
-    classes = read_classes(beside) if beside.is_file() else None
-    if "classes" in archive.members:
+    rows = Rows(archive, name)
+    if not rows.streamable or not rows.shape[0]:
+        return None
+    labels = _npz_labels(archive, count=rows.shape[0])
+    classes = classes_beside(path)
+    if "classes" in archive.members:  # Its labels are then indices of these.
         classes = read_classes(archive.array("classes").astype(str).reshape(-1).tolist())
-        names: dict[str | None, str] = {str(k): name for k, name in enumerate(classes)}
+        names: dict[str | None, str] = {str(index): name for index, name in enumerate(classes)}
         labels = [names.get(label, label) for label in labels]
-    return _Listing(lambda at: list(_pixels(rows[at], path)), labels, classes, [str(path.absolute())])
+    return _Listing(lambda indices: list(as_pixels(rows[indices], path)), labels, classes, [path.absolute()])
 
 
-def _items(path: Path) -> _Listing:
+def _npz_labels(archive: Archive, count: int) -> list[str | None]:
+    name = archive.find("label")
+    if name is None:
+        return [None] * count
+    labels = [label_of(value) for value in archive.array(name).reshape(-1).tolist()]
+    if len(labels) != count:
+        raise UserError(
+            f"{archive.path} has {count} images and {len(labels)} labels. Give one label for each."
+        )
+    return labels
+
+
+def _list_source(path: Path) -> _Listing:
     source = open_source(path)
     source.items = [item for item in source.items if item.split == "train"]
-    files = dict.fromkeys(
+    # An archive is the file of many items, and is listed once for them all.
+    holders = dict.fromkeys(
         item.image.path if isinstance(item.image, File) else str(path) for item in source.items
     )
-    return _Listing(
-        lambda at: [source.items[k].image for k in at],  # it holds the source, and so its temporary files
-        [item.label for item in source.items],
-        source.classes,
-        [str(Path(file).absolute()) for file in (str(path), *files) if file and Path(file).is_file()],
-    )
+    files = [path, *map(Path, filter(None, holders))]
+
+    def read(indices: Sequence[int]) -> list[StoredImage]:
+        return [source.items[index].image for index in indices]  # Holding `source` keeps its temporary file.
+
+    labels = [item.label for item in source.items]
+    return _Listing(read, labels, source.classes, [file.absolute() for file in files if file.is_file()])

@@ -1,55 +1,135 @@
 """The LightningDataModule over WebDataset shards."""
 
+import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from scoresteer.datamodules.data_info import condition_shapes, sample_shapes, summarise
 from scoresteer.datamodules.samples.labels import class_indices
 from scoresteer.datamodules.samples.unreadable import Budget
+from scoresteer.datamodules.shards.catalog import Catalog
 from scoresteer.datamodules.shards.indexing import open_dataset
 from scoresteer.datamodules.shards.reader import Reader, Shapes
-from scoresteer.datamodules.stream.batches import Batch, tensors
-from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
+from scoresteer.datamodules.shards.selection import condition_shapes, data_info, sample_shapes
+from scoresteer.datamodules.stream.batches import Batch, to_batch
+from scoresteer.datamodules.streaming_datamodule import StreamingDataModule, TrainingBatch
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.text import TextEncoder, pad
 from scoresteer.pixels import from_pixels
-from scoresteer.settings.data import Data
+from scoresteer.settings.data import DATA_DEFAULTS, ConditionName, Data, Fields
 
 
 class ShardDataModule(StreamingDataModule):
-    """An endless stream of `(x, condition)`, which is a function of `seed` and the trainer's global step.
+    """An endless stream of images from shards, which is a function of `seed` and the Trainer's global step.
 
-    `settings` are those of `scoresteer.settings.data.Data`. Validation yields `(x, condition, index)`.
+    Training batches are `(x, condition)`, and validation batches `(x, condition, index)`. `x` is pixels
+    (B, C, H, W) in [-1, 1], or latents. `condition` is a dict with the keys `info.conditions`, or None.
+    The arguments other than `seed` are the keys of a config's `data` section.
+
+    Args:
+        path: A folder that `pack` wrote, a folder of WebDataset tars, a pattern of them, or a URL.
+        batch_size: Samples per optimiser step, over all ranks and accumulation steps.
+        seed: The seed of the order, the flips and the latents' noise.
+        flip: Whether to mirror half of the training images.
+        size: N, "HxW" or (H, W), to which images are cropped and resized. By default, the data's own.
+        channels: 1 or 3. By default, the data's own.
+        conditions: What the model is conditioned on. By default, the data's label, vector and text.
+        autoencoder: The hub id or folder of a VAE, to make latents on the fly.
+        text_encoder: The hub id or folder of a text model, to embed captions on the fly.
+        text_length: The tokens kept of a caption that is embedded on the fly.
+        validation: Validation shards, given like `path`. By default, the split held out in `path`.
+        fields: The member of each part in shards that `pack` did not write, as in {"label": "json:kind"}.
+        workers: Loader processes per rank. By default none on a CPU, else the rank's spare cores.
+        max_bad: The unreadable samples that a rank may replace before it stops.
+        cache_gb: The bound on the local cache of remote shards.
     """
 
-    def __init__(self, path: str | Path, *, seed: int = 0, **settings: Any) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        batch_size: int = DATA_DEFAULTS.batch_size,
+        seed: int = 0,
+        flip: bool = DATA_DEFAULTS.flip,
+        size: int | str | tuple[int, int] | None = None,
+        channels: int | None = None,
+        conditions: Sequence[ConditionName] | None = None,
+        autoencoder: str | None = None,
+        text_encoder: str | None = None,
+        text_length: int = DATA_DEFAULTS.text_length,
+        validation: str | os.PathLike[str] | None = None,
+        fields: Mapping[str, str | None] | Fields | None = None,
+        workers: int | None = None,
+        max_bad: int | None = None,
+        cache_gb: float = DATA_DEFAULTS.cache_gb,
+    ) -> None:
         super().__init__()
-        self.settings, self.seed = Data(path=str(path), **settings), seed
-        self.catalog = held = open_dataset(self.settings.path, self.settings)
-        split = "validation"
-        if self.settings.validation:
-            held, split = open_dataset(self.settings.validation, self.settings), "train"
-        held_count = len(held.index(split)) if split in held.manifest.splits else 0
-        self.info = info = summarise(self.catalog, self.settings, held_count)
-        self.budget = Budget(info.count, self.settings.max_bad, "data.max_bad")
+        self.seed = seed
+        self.settings = Data.given(
+            {
+                "path": os.fspath(path),
+                "batch_size": batch_size,
+                "flip": flip,
+                "size": size,
+                "channels": channels,
+                "conditions": conditions,
+                "autoencoder": autoencoder,
+                "text_encoder": text_encoder,
+                "text_length": text_length,
+                "validation": None if validation is None else os.fspath(validation),
+                "fields": fields or {},
+                "workers": workers,
+                "max_bad": max_bad,
+                "cache_gb": cache_gb,
+            }
+        )
+        self._open()
 
-        conditions = condition_shapes(self.catalog, "train", info)
-        self._training = self._reader(sample_shapes(self.catalog, info, self.settings.flip) | conditions)
-        self._images, self._conditions = self._reader({"image": info.image_shape}), self._reader(conditions)
-        if held_count:
-            shapes = sample_shapes(held, info, flip=False) | condition_shapes(held, split, info)
-            self._validation = Reader(held, split, shapes, self.settings.cache_gb)
-            names = held.manifest.classes
-            known = class_indices(names, info.classes, held.location) if "label" in info.conditions else {}
-            renumbered = range(len(names)) if names == info.classes else [known.get(n, -1) for n in names]
-            self._validation_classes = np.array([*renumbered, -1])
+    @classmethod
+    def from_settings(cls, settings: Data, seed: int = 0) -> Self:
+        """Return the DataModule of a config's `data` section."""
+        return cls(**settings.model_dump(), seed=seed)
+
+    def _open(self) -> None:
+        settings = self.settings
+        self.catalog = open_dataset(settings.path, settings.fields, settings.cache_gb)
+        held_out, split = self._held_out()
+        validation_count = len(held_out.index(split)) if split in held_out.manifest.splits else 0
+        self.info = data_info(self.catalog, settings, validation_count)
+        self.budget = Budget(self.info.count, settings.max_bad, "data.max_bad")
+
+        conditions = condition_shapes(self.catalog, "train", self.info)
+        self._training = self._reader(sample_shapes(self.catalog, self.info, settings.flip) | conditions)
+        self._image_reader = self._reader({"image": self.info.image_shape})
+        self._condition_reader = self._reader(conditions)
+        if validation_count:
+            shapes = sample_shapes(held_out, self.info, flip=False)
+            shapes |= condition_shapes(held_out, split, self.info)
+            self._validation = Reader(held_out, split, shapes, settings.cache_gb)
+            self._validation_labels = np.array([*self._training_indices(held_out), -1])
+
+    def _held_out(self) -> tuple[Catalog, str]:
+        """Return the dataset and the split that validation reads."""
+        settings = self.settings
+        if settings.validation:
+            return open_dataset(settings.validation, settings.fields, settings.cache_gb), "train"
+        return self.catalog, "validation"
+
+    def _training_indices(self, held_out: Catalog) -> list[int]:
+        """Return the index that training has for each class of the held-out data, or -1."""
+        names = held_out.manifest.classes
+        if names == self.info.classes:
+            return list(range(len(names)))
+        if "label" not in self.info.conditions:
+            return [-1] * len(names)
+        indices = class_indices(names, self.info.classes, held_out.location)
+        return [indices[name] for name in names]
 
     def _reader(self, shapes: Shapes) -> Reader:
         return Reader(self.catalog, "train", shapes, self.settings.cache_gb)
@@ -62,48 +142,63 @@ class ShardDataModule(StreamingDataModule):
     def _text_encoder(self) -> TextEncoder:
         return TextEncoder(str(self.info.text_encoder), self.info.text_length)
 
-    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int = 0) -> tuple:
-        training = "position" in batch
-        if self.info.autoencoder is None:
-            x = from_pixels(batch["image"])
+    def _model_input(self, batch: Batch) -> TrainingBatch:
+        x = self._latents(batch) if self.info.autoencoder else from_pixels(batch["image"])
+        return x, self._condition(batch)
+
+    def _latents(self, batch: Batch) -> Tensor:
+        """Draw from the autoencoder's posterior: anew at each visit in training, always alike if held out."""
+        if "position" in batch:
+            random = Randomness.of(self.seed, batch["position"]).fork("data", "latent")
         else:
-            counter, name = (batch["position"], "latent") if training else (batch["index"], "held-out latent")
-            noise = Randomness.of(self.seed, counter).fork("data", name).normal(self.info.shape)
-            if "latent" in batch:
-                mean, std = batch["latent"].float().unbind(1)
-                x = mean + std * noise
-            else:
-                x = self._autoencoder.to(noise.device).encode(from_pixels(batch["image"]), noise)
-        return (x, self._condition(batch)) if training else (x, self._condition(batch), batch["index"])
+            random = Randomness.of(self.seed, batch["index"]).fork("data", "held-out latent")
+        noise = random.normal(self.info.shape)
+        if "latent" in batch:
+            mean, std = batch["latent"].float().unbind(1)
+            return mean + std * noise
+        return self._autoencoder.to(noise.device).encode(from_pixels(batch["image"]), noise)
 
     def _condition(self, batch: Batch) -> Condition:
-        condition = {}
-        for name in self.info.conditions:
-            if name == "text" and "caption" in batch:
-                device = batch["index"].device  # The encoder stays on an accelerator once it has met one.
-                encoder = self._text_encoder if device.type == "cpu" else self._text_encoder.to(device)
-                condition[name] = pad(encoder(batch["caption"]), self.info.text_length).to(device)
-            elif name in ("control", "prompt_image", "pixels"):
-                condition[name] = from_pixels(batch["image" if name == "pixels" else name])
-            else:
-                condition[name] = batch[name] if name == "label" else batch[name].float()
-        return condition or None
+        if not self.info.conditions:
+            return None
+        return {name: self._one_condition(name, batch) for name in self.info.conditions}
 
-    def _fetch(self, reader: Reader, indices: Tensor) -> Batch:
+    def _one_condition(self, name: str, batch: Batch) -> Tensor:
+        match name:
+            case "label":
+                return batch["label"]
+            case "vector":
+                return batch["vector"]
+            case "text":
+                return self._embed_captions(batch) if "caption" in batch else batch["text"].float()
+            case "control":
+                return from_pixels(batch["control"])
+            case "prompt_image":
+                return from_pixels(batch["prompt_image"])
+            case _:  # "pixels", the sample's own image
+                return from_pixels(batch["image"])
+
+    def _embed_captions(self, batch: Batch) -> Tensor:
+        device = batch["index"].device
+        if device.type != "cpu":  # The encoder stays on an accelerator once it has met one.
+            self._text_encoder.to(device)
+        return pad(self._text_encoder(batch["caption"]), self.info.text_length).to(device)
+
+    def _read(self, reader: Reader, indices: Tensor) -> Batch:
         arrays, causes = reader.read(indices.cpu().numpy())
         self.budget.spend(causes)
-        return tensors(arrays)
+        return to_batch(arrays)
 
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """The unflipped uint8 pixels (n, C, H, W) of these training samples, and their labels or -1."""
-        batch = self._fetch(self._images, indices)
+        """Return the unflipped uint8 pixels (n, C, H, W) of these training samples, and their labels (n,)."""
+        batch = self._read(self._image_reader, indices)
         return batch["image"], batch["label"]
 
     @cached_property
     def labels(self) -> Tensor:
         """The (count,) labels of all training samples, with -1 for none. No image is read."""
-        return torch.from_numpy(self._images.index["label"].astype(np.int64))
+        return torch.from_numpy(self._image_reader.index["label"].astype(np.int64))
 
     def conditions(self, indices: Tensor) -> Condition:
-        """The conditions of these training samples as the model takes them, on the CPU."""
-        return self._condition(self._fetch(self._conditions, indices))
+        """Return the conditions of these training samples as the model takes them, on the CPU."""
+        return self._condition(self._read(self._condition_reader, indices))

@@ -3,45 +3,105 @@
 import math
 import os
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from pytorch_lightning import LightningDataModule
+from torch import Tensor
 
 from scoresteer.datamodules.data_info import DataInfo
 from scoresteer.datamodules.samples.unreadable import Budget
 from scoresteer.datamodules.stream.batches import Batch, Samples, Stream, TrainingBatches, ValidationBatches
+from scoresteer.datamodules.stream.workers import MAX_WORKERS
+from scoresteer.diffusion.conditions import Condition
 from scoresteer.errors import UserError
 from scoresteer.host import cores
 from scoresteer.settings.data import Data
 
+TrainingBatch = tuple[Tensor, Condition]  # x and its condition.
+ValidationBatch = tuple[Tensor, Condition, Tensor]  # The same, and the samples' indices.
+
+
+class _Share(NamedTuple):
+    """This rank's part of each optimiser step."""
+
+    size: int  # Of a micro-batch.
+    accumulation: int = 1
+    rank: int = 0
+    ranks: int = 1
+
 
 class StreamingDataModule(LightningDataModule):
-    """The stream is a function of `seed` and the trainer's global step. A subclass supplies the samples."""
+    """A stream that is a function of `seed` and the Trainer's global step, and so needs no saved state.
+
+    A subclass sets the attributes below, and implements `_model_input`.
+    """
 
     settings: Data
     seed: int
     info: DataInfo
     budget: Budget
     _training: Samples
-    _validation: Samples
-    _validation_classes: np.ndarray  # Training's number for each held-out class, and -1 last.
+    _validation: Samples  # This and the next are needed only if `info.validation_count` is above 0.
+    _validation_labels: np.ndarray  # Training's index for each held-out class, and -1 last.
 
-    def _share(self) -> tuple[int, int, int, int]:
-        """The micro-batch size, the accumulation steps, this rank and the number of ranks."""
-        if (trainer := self.trainer) is None:
-            return self.settings.batch_size, 1, 0, 1
-        steps, ranks = trainer.accumulate_grad_batches, trainer.world_size
-        return self.settings.micro_batch(ranks, steps), steps, trainer.global_rank, ranks
+    def _model_input(self, batch: Batch) -> TrainingBatch:
+        """Return x and its condition, from a batch that is on the device."""
+        raise NotImplementedError
 
-    def _stream(self, batches: Any, tasks: Any) -> Stream:
+    def on_after_batch_transfer(
+        self, batch: Batch, dataloader_idx: int = 0
+    ) -> TrainingBatch | ValidationBatch:
+        x, condition = self._model_input(batch)
+        if "position" in batch:
+            return x, condition
+        return x, condition, batch["index"]
+
+    def train_dataloader(self) -> Stream:
+        share = self._share()
+        self._check_memory(share.size)
+
+        def remaining() -> range:
+            step = self.trainer.global_step if self.trainer else 0
+            return range(step * share.accumulation, sys.maxsize)
+
+        batches = TrainingBatches(
+            self._training, share.size, share.rank, share.ranks, self.seed, self.settings.flip
+        )
+        return self._stream(batches, remaining)
+
+    def val_dataloader(self) -> Iterable[Batch]:
+        count = self.info.validation_count
+        if not count:
+            return []
+        share = self._share()
+        start = count * share.rank // share.ranks
+        end = count * (share.rank + 1) // share.ranks
+        batches = ValidationBatches(self._validation, share.size, end, self._validation_labels)
+        return self._stream(batches, lambda: range(start, end, share.size))
+
+    def _share(self) -> _Share:
+        if self.trainer is None:
+            return _Share(self.settings.batch_size)
+        accumulation = self.trainer.accumulate_grad_batches
+        ranks = self.trainer.world_size
+        return _Share(
+            self.settings.micro_batch(ranks, accumulation), accumulation, self.trainer.global_rank, ranks
+        )
+
+    def _stream(self, load: Callable[[int], Batch], numbers: Callable[[], range]) -> Stream:
         device = self.trainer.strategy.root_device.type if self.trainer else "cpu"
-        workers = self.settings.workers
-        if workers is None and self.trainer and device != "cpu":  # On a CPU they take the model's cores.
-            mine = int(os.environ.get("SLURM_CPUS_PER_TASK", cores() // self.trainer.num_devices))
-            workers = min(max(min(mine, cores()) - 1, 1), 16)
-        return Stream(batches, tasks, workers or 0, device == "cuda", self.budget)
+        return Stream(load, numbers, self._workers(device), pin_memory=device == "cuda", budget=self.budget)
+
+    def _workers(self, device: str) -> int:
+        if self.settings.workers is not None:
+            return self.settings.workers
+        if self.trainer is None or device == "cpu":  # Workers would take the model's cores.
+            return 0
+        allotted = int(os.environ.get("SLURM_CPUS_PER_TASK", cores() // self.trainer.num_devices))
+        spare = min(allotted, cores()) - 1
+        return min(max(spare, 1), MAX_WORKERS)
 
     def _check_memory(self, size: int) -> None:
         """Refuse a micro-batch whose float32 samples alone would fill the machine, before any is read."""
@@ -51,19 +111,3 @@ class StreamingDataModule(LightningDataModule):
                 f"{size:,} samples of shape {self.info.shape} take {needed / 1e9:,.0f} GB, more than this "
                 "machine has. Lower data.batch_size or data.size, or raise trainer.accumulate_grad_batches."
             )
-
-    def train_dataloader(self) -> Stream:
-        size, steps, rank, ranks = self._share()
-        self._check_memory(size)
-        batches = TrainingBatches(self._training, size, rank, ranks, self.seed, self.settings.flip)
-        return self._stream(
-            batches, lambda: range(self.trainer.global_step * steps if self.trainer else 0, sys.maxsize)
-        )
-
-    def val_dataloader(self) -> Iterable[Batch]:
-        if not (count := self.info.validation_count):
-            return []
-        size, _, rank, ranks = self._share()
-        start, end = count * rank // ranks, count * (rank + 1) // ranks
-        batches = ValidationBatches(self._validation, size, end, self._validation_classes)
-        return self._stream(batches, lambda: range(start, end, size))

@@ -28,7 +28,7 @@ def open_data(settings: Data, seed: int = 0) -> ArrayDataModule | ShardDataModul
     def open_here() -> ArrayDataModule | ShardDataModule:
         kind = ArrayDataModule if settings.is_arrays else ShardDataModule
         path = _bundled_shards() if settings.path == BUNDLED else settings.path
-        return kind(**settings.model_dump() | {"path": path}, seed=seed)
+        return kind.from_settings(settings.model_copy(update={"path": path}), seed)
 
     return ranks.leading(open_here)
 

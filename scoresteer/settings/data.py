@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -19,8 +19,8 @@ MAX_SIDE = 16384
 TEXT_LENGTH = 77
 
 
-def parse_size(size: Any) -> tuple[int, int]:
-    """(height, width) from 256, "256x384" or a pair."""
+def parse_size(size: object) -> tuple[int, int]:
+    """Return (height, width) from 256, "256x384" or a pair."""
     text = "x".join(map(str, size)) if isinstance(size, list | tuple) else str(size)
     match = re.fullmatch(r"(\d+)(?:[xX](\d+))?", text.strip())
     if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups("1")):
@@ -90,17 +90,19 @@ class Data(Section):
     def is_arrays(self) -> bool:
         return self.path.lower().endswith((".npz", ".npy"))
 
-    def micro_batch(self, ranks: int, parts: int) -> int:
-        """The samples that a rank takes at a time, with this many accumulation steps."""
-        if self.batch_size % (ranks * parts):
+    def micro_batch(self, ranks: int, accumulation: int) -> int:
+        """Return the samples that a rank takes at a time, with this many accumulation steps."""
+        if self.batch_size % (ranks * accumulation):
             raise UserError(
-                f"data.batch_size={self.batch_size} does not divide among {ranks} rank(s) and {parts} "
-                f"accumulation step(s). Choose a multiple of {ranks * parts}."
+                f"data.batch_size={self.batch_size} does not divide among {ranks} rank(s) and {accumulation} "
+                f"accumulation step(s). Choose a multiple of {ranks * accumulation}."
             )
-        return self.batch_size // (ranks * parts)
+        return self.batch_size // (ranks * accumulation)
 
 
 class Packing(Section):
+    """The options of `pack`."""
+
     size: Size | None = None
     """N or HEIGHTxWIDTH. Images are resized to cover it and cropped centrally. By default, unchanged."""
     validation: Annotated[float, Field(ge=0)] = 0
@@ -128,3 +130,8 @@ class Packing(Section):
     """Processes that decode and resize. By default one for each core, up to 16."""
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
     """Seed of the shuffle, and so of the held-out split."""
+
+
+# For the signatures of functions and commands, so that each default is written once, above.
+DATA_DEFAULTS = Data.model_construct(path="")
+PACKING_DEFAULTS = Packing.model_construct()

@@ -43,10 +43,10 @@ def test_each_cache_file_of_remote_shards_is_made_again(tmp_path, server, own_ca
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_the_hash_of_an_image_set_is_made_again(tmp_path, own_cache, damage):
     numbered(tmp_path, 5)
-    expected = ImageSet(tmp_path / "source.npz").fingerprint
+    expected = ImageSet(tmp_path / "source.npz").info.fingerprint
     [path] = files_of(own_cache)
     path.write_bytes(DAMAGES[damage](path.read_bytes()))
-    assert ImageSet(tmp_path / "source.npz").fingerprint == expected
+    assert ImageSet(tmp_path / "source.npz").info.fingerprint == expected
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import webdataset as wds
 
 from scoresteer.datamodules.pack.packing import pack
 from scoresteer.datamodules.shard_datamodule import ShardDataModule
-from scoresteer.datamodules.shards import indexing
+from scoresteer.datamodules.shards import scanning
 from scoresteer.errors import UserError
 from tests.data.helpers import batches, contents, picture, planar, saved, write, write_tar
 
@@ -80,7 +80,7 @@ def test_the_index_is_made_once_and_nothing_is_written_beside_the_data(tmp_path,
     before = ShardDataModule(tmp_path).info
     assert list(tmp_path.iterdir()) == [shard]
     with monkeypatch.context() as patch:
-        patch.delattr(indexing, "scan")
+        patch.delattr(scanning, "scan")
         assert ShardDataModule(tmp_path).info == before
     write_shard(shard, range(1, 5))
     assert ShardDataModule(tmp_path).info.fingerprint != before.fingerprint

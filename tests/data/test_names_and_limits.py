@@ -29,7 +29,7 @@ def test_odd_folders_and_files_pack_under_printable_names(tmp_path, caplog, name
     files = {f"{name}/{name}.png": IMAGE, "dog/a.png": IMAGE, f"dog/{name}.png": b"broken"}
     source = write(tmp_path / "source", files)
     manifest = json.loads(cli("pack", source, "--out", tmp_path / "out", "--json"))
-    assert manifest["classes"] == ImageSet(source).classes == [spelt, "dog"]
+    assert manifest["classes"] == ImageSet(source).info.classes == [spelt, "dog"]
     assert (tmp_path / "out" / "classes.txt").read_text() == f"{spelt}\ndog\n"
     assert [label for label, _ in contents(tmp_path / "out")] == [spelt, "dog"]
     assert f"dog/{spelt}.png" in caplog.records[0].getMessage()
@@ -60,7 +60,7 @@ def test_an_older_manifest_and_arrays_bring_printable_names(tmp_path):
 
 
 def test_a_tables_headers_and_cells_are_printable_in_messages(tmp_path, caplog):
-    source = write(tmp_path, {"a.png": IMAGE, "a.csv": f"file,{ESCAPE}\na.png,1\n{ESCAPE},2\n"})
+    source = write(tmp_path, {"a.png": IMAGE, "a.csv": f"file,{ESCAPE}\na.png,1\n{ESCAPE}.png,2\n"})
     ss.pack(source / "a.csv", tmp_path / "out")
     assert [record.getMessage().isprintable() for record in caplog.records] == [True, True]
 

@@ -137,7 +137,7 @@ def test_a_killed_pack_never_looks_finished_and_can_be_run_again(tmp_path):
         ({"validation": 9}, "leaves none"),
         ({"classes": ["a", "b"]}, "has the label '6'"),
         ({"text_encoder": "any"}, "no captions"),
-        ({"sise": 8}, "Did you mean 'size'"),
+        ({"workers": -1}, "workers=-1"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(tmp_path, settings, message):

@@ -191,6 +191,8 @@ def test_other_headers_can_be_named(tmp_path):
         ('file_name,caption\na.png,"open\nb.png,next\n', "unexpected end"),
         ("file_name,label,Label\na.png,1,2\n", "two columns"),
         ("file_name,label\n,1\n", "line 2: it names no image"),
+        ("file_name,label\na.png,1\nb.png,2\nTotal,3\n", "line 4: 'Total' is not an image file"),
+        pytest.param("x" * 200_000, "no header line", id="one long line"),
         ("file_name,label\n", "no training samples"),
         (CSV.encode("cp1252"), "not UTF-8"),
         ('{"file_name": "a.png"}\n{"file_name"\n', "line 2"),
@@ -200,6 +202,28 @@ def test_other_headers_can_be_named(tmp_path):
 def test_an_ambiguous_table_names_the_line(tmp_path, table, message):
     with pytest.raises(UserError, match=message):
         open_source(write(tmp_path, {"list.csv": table}) / "list.csv")
+
+
+def test_a_last_row_may_name_an_image_without_an_extension(tmp_path):
+    write(tmp_path, {"a": saved(picture()), "list.csv": "file_name,label\na,cat\n"})
+    assert pack(tmp_path / "list.csv", tmp_path / "out").class_counts == [1]
+
+
+def test_a_file_name_with_a_nul_is_skipped(tmp_path):
+    write(tmp_path, {"a.png": saved(picture()), "list.csv": "file_name\nb.png\0\na.png\n"})
+    assert len(pack(tmp_path / "list.csv", tmp_path / "out").skipped) == 1
+
+
+@pytest.mark.parametrize("typed", ["Cat", "cat.", "\uff43at", "dog"])
+def test_labels_that_may_be_one_class_are_named(tmp_path, caplog, typed):
+    write(tmp_path, {"a.png": saved(picture()), "list.csv": f"file_name,label\na.png,cat\na.png,{typed}\n"})
+    assert pack(tmp_path / "list.csv", tmp_path / "out").classes == sorted(["cat", typed])
+    assert (repr(typed) in caplog.text) == (typed != "dog")
+
+
+def test_an_empty_class_list_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"classes\.txt is empty"):
+        open_source(write(tmp_path, FILES | {"classes.txt": "\n"}))
 
 
 def idx(array):

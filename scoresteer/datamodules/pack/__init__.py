@@ -1,1 +1,1 @@
-"""Writing shards from folders, archives, tables and arrays."""
+"""Writing the samples of a source as WebDataset shards. Start at `packing`."""

@@ -1,86 +1,76 @@
-"""From items to the members of their shards."""
+"""From items to the members of their shards: the part of packing that worker processes do."""
 
-import io
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from scoresteer.datamodules.pack.metadata import stripped
 from scoresteer.datamodules.pack.writer import Members
-from scoresteer.datamodules.samples.images import Decoded, encode, encode_raw, fit
+from scoresteer.datamodules.samples.images import Decoded, Size, encode, encode_raw, fit
+from scoresteer.datamodules.samples.names import IMAGE_ROLES
 from scoresteer.datamodules.samples.outliers import check_magnitude
-from scoresteer.datamodules.samples.parsing import parse
-from scoresteer.datamodules.samples.unreadable import BadSample
-from scoresteer.datamodules.shards.manifest import PICTURES, Embeddings, Latents, Survey
-from scoresteer.datamodules.sources.items import File, Item, load
-from scoresteer.errors import UserError
-from scoresteer.networks.autoencoder import Autoencoder
-from scoresteer.networks.text import TextEncoder
-from scoresteer.pixels import from_pixels
+from scoresteer.datamodules.samples.parsing import npy_bytes, parse_caption
+from scoresteer.datamodules.samples.unreadable import BadSample, Causes
+from scoresteer.datamodules.shards.survey import Survey
+from scoresteer.datamodules.sources.items import File, Item, load_image
 
-CHUNK = 64
-
-
-def _npy(array: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
+CHUNK = 64  # Items that a worker converts at a time.
 
 
 @dataclass
 class Chunk:
+    """Up to `CHUNK` converted items."""
+
     samples: dict[int, Members] = field(default_factory=dict)  # By the item's number.
-    pixels: list[np.ndarray] = field(default_factory=list)  # Only for an autoencoder.
-    bad: dict[str, str] = field(default_factory=dict)
+    pixels: list[np.ndarray] = field(default_factory=list)  # (H, W, 3) each, and only for an autoencoder.
+    unreadable: Causes = field(default_factory=dict)
     survey: Survey = field(default_factory=Survey)
 
 
 @dataclass(frozen=True)
 class Converter:
-    """The part that workers do: `CHUNK` items of `order`, from `start`."""
+    """Converts the `CHUNK` items that `order` lists from a given start."""
 
     items: list[Item]
     order: np.ndarray
-    size: tuple[int, int] | None
+    size: Size | None
     lossless: bool
     keep_pixels: bool
 
     def __call__(self, start: int) -> Chunk:
         chunk = Chunk()
         for number in self.order[start : start + CHUNK].tolist():
+            item = self.items[number]
             try:
-                chunk.samples[number], pictures = self._convert(self.items[number])
+                members, images = self._convert_images(item)
+                chunk.samples[number] = members | _caption_and_vector(item)
             except BadSample as error:
-                chunk.bad[self.items[number].name] = str(error)
+                chunk.unreadable[item.name] = str(error)
                 continue
-            for role, pixels in pictures.items():
+            for role, pixels in images.items():
                 chunk.survey.see(role, pixels)
             if self.keep_pixels:
-                chunk.pixels.append(fit(pictures["image"], None, 3))
+                chunk.pixels.append(fit(images["image"], size=None, channels=3))
         return chunk
 
-    def _convert(self, item: Item) -> tuple[Members, dict[str, np.ndarray]]:
-        members, pictures = {}, {}
-        for role in PICTURES:
-            if (picture := getattr(item, role)) is None:
+    def _convert_images(self, item: Item) -> tuple[Members, dict[str, np.ndarray]]:
+        """Return the members that hold the item's images, and their pixels by role."""
+        members = {}
+        images = {}
+        for role in IMAGE_ROLES:
+            image = getattr(item, role)
+            if image is None:
                 continue
             try:
-                data, decoded = load(picture, self.size)
+                data, decoded = load_image(image, self.size)
             except BadSample as error:
-                raise error if role == "image" else BadSample(f"its {role} {picture.name}: {error}") from None
-            pictures[role] = fit(decoded.pixels, self.size)
-            extension, data = self._stored(data, decoded, pictures[role])
+                if role == "image":
+                    raise
+                raise BadSample(f"its {role} {image.name}: {error}") from None
+            images[role] = fit(decoded.pixels, self.size)
+            extension, data = self._stored(data, decoded, images[role])
             members[role] = (extension if role == "image" else f"{role}.{extension}", data)
-        caption = item.caption
-        if isinstance(caption, File):
-            caption = parse("caption", caption.read(), None)
-        if caption and caption.strip():
-            members["caption"] = ("txt", caption.strip().replace("\r\n", "\n").encode(errors="replace"))
-        if item.vector is not None:
-            check_magnitude("vector", item.vector)
-            members["vector"] = ("vector.npy", _npy(item.vector))
-        return members, pictures
+        return members, images
 
     def _stored(self, data: bytes, decoded: Decoded, pixels: np.ndarray) -> tuple[str, bytes]:
         """Return the extension and bytes of `pixels`: if they serve, the file's own less its metadata."""
@@ -93,62 +83,12 @@ class Converter:
         return encode(pixels, decoded.lossy and not self.lossless)
 
 
-def _device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-class LatentAdder:
-    """Adds `latent.npy`: float16 (views, mean and std, C, h, w). The second view is the mirror image."""
-
-    def __init__(self, name: str, mirrored: bool) -> None:
-        self.autoencoder, self.mirrored = Autoencoder(name).to(_device()), mirrored
-        self._moments = np.zeros(3)  # The count, and the sums of E z and E z^2.
-
-    def add(self, chunk: Chunk, survey: Survey, items: list[Item]) -> None:
-        """A sample whose latent overflows moves to the chunk's bad ones."""
-        if len(survey.sizes) > 1:
-            raise UserError("The images differ in size, and latents need one. Give --size, such as 256.")
-        height, width = chunk.pixels[0].shape[:2]
-        self.shape = self.autoencoder.latent_shape((height, width))
-        pixels = torch.from_numpy(np.stack(chunk.pixels)).to(_device()).permute(0, 3, 1, 2)
-        parts = []
-        for part in pixels.split(max(1, 2**20 // (height * width))):
-            x = from_pixels(part)
-            views = [
-                torch.stack(self.autoencoder.posterior(v), 1) for v in (x, x.flip(-1))[: 1 + self.mirrored]
-            ]
-            parts.append(torch.stack(views, 1).half().cpu().numpy())
-        for number, latent in zip(list(chunk.samples), np.concatenate(parts), strict=True):
-            try:
-                check_magnitude("latent", latent)
-            except BadSample as error:
-                chunk.bad[items[number].name] = str(error)
-                del chunk.samples[number]
-                continue
-            mean, std = latent.astype(float).swapaxes(0, 1)
-            self._moments += (mean.size, mean.sum(), (mean**2 + std**2).sum())
-            chunk.samples[number]["latent"] = ("latent.npy", _npy(latent))
-
-    def summary(self) -> Latents:
-        _, mean, square = self._moments / self._moments[0]
-        std = round((square - mean**2) ** 0.5, 4)
-        return Latents(autoencoder=self.autoencoder.name, shape=self.shape, std=std, mirrored=self.mirrored)
-
-
-class TextAdder:
-    """Adds `text.npy`: float16 (tokens, D), without padding."""
-
-    def __init__(self, name: str, length: int) -> None:
-        self.encoder, self.longest = TextEncoder(name, length).to(_device()), 1
-
-    def add(self, chunk: Chunk) -> None:
-        captioned = [members for members in chunk.samples.values() if "caption" in members]
-        embeddings = (
-            self.encoder([members["caption"][1].decode() for members in captioned]).half().cpu().numpy()
-        )
-        self.longest = max(self.longest, embeddings.shape[1])
-        for members, embedding in zip(captioned, embeddings, strict=True):
-            members["text"] = ("text.npy", _npy(embedding[~np.isnan(embedding[:, 0])]))
-
-    def summary(self) -> Embeddings:
-        return Embeddings(encoder=self.encoder.name, dim=self.encoder.dim, length=self.longest)
+def _caption_and_vector(item: Item) -> Members:
+    members = {}
+    caption = parse_caption(item.caption.read()) if isinstance(item.caption, File) else item.caption
+    if caption and caption.strip():
+        members["caption"] = ("txt", caption.strip().replace("\r\n", "\n").encode(errors="replace"))
+    if item.vector is not None:
+        check_magnitude("vector", item.vector)
+        members["vector"] = ("vector.npy", npy_bytes(item.vector))
+    return members

@@ -1,1 +1,1 @@
-"""Decoding images, labels and arrays, and dealing with those that cannot be read."""
+"""Decoding and checking the parts of a sample: images, labels, captions and arrays."""

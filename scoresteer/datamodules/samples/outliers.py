@@ -40,8 +40,8 @@ def refuse_outliers(splits: dict[str, np.ndarray], role: str, path: Path) -> Non
             continue
         row = int(distances.argmax())
         value = max(high[row], low[row], key=lambda value: abs(value - center))
-        trained = len(splits["train"])
-        sample = f"Sample {row}" if row < trained else f"Held-out sample {row - trained}"
+        train_count = len(splits["train"])
+        sample = f"Sample {row}" if row < train_count else f"Held-out sample {row - train_count}"
         raise UserError(
             f"{sample} of {path} holds {value:.3g} in coordinate {coordinate} of its {role}, over {JUMP:,} "
             "times as far out as the rest. Mend or remove it or, if it is real, train on logarithms."

@@ -8,8 +8,9 @@ import numpy as np
 from filelock import FileLock
 
 from scoresteer import cache
-from scoresteer.cache import key_of
+from scoresteer.datamodules.shards.files import Found, describe, heads, read_file, read_if_present
 from scoresteer.datamodules.shards.integrity import check_index, check_shards, wrong_index
+from scoresteer.datamodules.shards.local_storage import truncated
 from scoresteer.datamodules.shards.locations import is_remote, shown
 from scoresteer.datamodules.shards.manifest import (
     FORMAT,
@@ -19,18 +20,18 @@ from scoresteer.datamodules.shards.manifest import (
     Manifest,
     index_name,
 )
-from scoresteer.datamodules.shards.remote import Found, describe, heads, read_file, read_if_present
-from scoresteer.datamodules.shards.storage import truncated
 from scoresteer.errors import Damaged, UserError
 from scoresteer.files import cache_dir
 
 
 @dataclass(frozen=True)
 class Catalog:
+    """An opened dataset: its description, and the way to its indexes."""
+
     location: str  # For messages.
     manifest: Manifest  # Its shards' names are full locations.
     folder: Path  # Where the index files are.
-    packed: bool = True
+    packed: bool = True  # Whether `pack` wrote it.
 
     def index(self, split: str) -> np.ndarray:
         """Return the split's rows, mapped, so that all of a node's processes share one copy."""
@@ -52,25 +53,25 @@ def open_packed(location: str, exact: bool = False) -> Catalog | None:
         return None
     found = {}
     for split, listed in manifest.splits.items():
-        found[split] = _identified([f"{location}/{PurePath(shard.name).name}" for shard in listed.shards])
+        found[split] = _identify([f"{location}/{PurePath(shard.name).name}" for shard in listed.shards])
         for file, shard in zip(found[split], listed.shards, strict=True):
             if file.bytes != shard.bytes:
                 raise truncated(file.name)
-    indexes = _identified([f"{location}/{index_name(split)}" for split in manifest.splits])
-    key = key_of(manifest, found, indexes, exact)
+    indexes = _identify([f"{location}/{index_name(split)}" for split in manifest.splits])
+    key = cache.key_of(manifest, found, indexes, exact)
     folder = _fetch_indexes(indexes, key) if is_remote(location) else Path(location)
     catalog = Catalog(shown(location), manifest, folder)
-    cache.once(key, lambda: _check(catalog, found, exact))
+    cache.check_once(key, lambda: _check(catalog, found, exact))
     for split, listed in manifest.splits.items():
         # The stamp names a shard's pages in the cache, which must not outlive the file that they came from.
         listed.shards = [
-            shard.model_copy(update={"name": file.name, "stamp": key_of(shard.stamp, file.stamp)})
+            shard.model_copy(update={"name": file.name, "stamp": cache.key_of(shard.stamp, file.stamp)})
             for shard, file in zip(listed.shards, found[split], strict=True)
         ]
     return catalog
 
 
-def _identified(names: list[str]) -> list[Found]:
+def _identify(names: list[str]) -> list[Found]:
     """Describe the files. Where the server does not say when they changed, their heads stand in."""
     found = describe(names)
     if all(file.stamp for file in found):
@@ -92,14 +93,18 @@ def _check(catalog: Catalog, found: dict[str, list[Found]], exact: bool) -> None
 
 
 def _read_manifest(location: str) -> Manifest | None:
+    """Return the manifest that `pack` wrote at `location`, or None if there is none."""
     path = f"{location}/{MANIFEST}"
     if not is_remote(path) and not Path(path).is_file():
         return None
-    if is_remote(path) and (location.endswith(".tar") or set("{*?") & set(location)):
+    names_shards = location.endswith(".tar") or any(mark in location for mark in "{*?")
+    if is_remote(path) and names_shards:
         return None
     data = read_if_present(path)
-    # Another tool's manifest is passed over, but a blank one is what a crash leaves of ours.
-    if data is None or (FORMAT.encode() not in data and data.strip(b"\0")):
+    if data is None:
+        return None
+    is_blank = not data.strip(b"\0")  # This is what a crash leaves of ours.
+    if FORMAT.encode() not in data and not is_blank:  # Another tool's manifest.
         return None
     try:
         version = json.loads(data)["version"]

@@ -1,6 +1,5 @@
-"""Shards that other tools wrote. They are indexed once, into the cache, and then read like ours."""
+"""Opening any shards. Those that other tools wrote are indexed once, into the cache, and read like ours."""
 
-import io
 import logging
 from contextlib import suppress
 from functools import partial
@@ -10,89 +9,82 @@ import numpy as np
 from filelock import FileLock
 
 from scoresteer import cache
-from scoresteer.cache import key_of
 from scoresteer.datamodules.samples.images import decode
 from scoresteer.datamodules.samples.labels import CLASSES_FILE, class_indices, parse_classes, sorted_classes
-from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.names import IMAGE_ROLES
+from scoresteer.datamodules.samples.parsing import npy_bytes, parse_array
 from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.datamodules.shards.catalog import Catalog, open_packed
+from scoresteer.datamodules.shards.files import describe, heads, read_beside
 from scoresteer.datamodules.shards.integrity import CHEAP_BYTES
 from scoresteer.datamodules.shards.listing import find_shards
 from scoresteer.datamodules.shards.locations import locate, shown
 from scoresteer.datamodules.shards.manifest import (
     LABEL_MEMBER,
     MANIFEST,
-    PICTURES,
     VERSION,
     Manifest,
     Shard,
     Split,
-    Survey,
     class_counts,
     index_name,
     index_type,
     roles_of,
 )
 from scoresteer.datamodules.shards.reader import Reader
-from scoresteer.datamodules.shards.remote import describe, heads, read_beside
-from scoresteer.datamodules.shards.scanning import ROLES, Scan, member_and_key, scan, scans_of
+from scoresteer.datamodules.shards.scanning import ROLES, Scan, cached_scan, member_and_key
+from scoresteer.datamodules.shards.survey import Survey
 from scoresteer.datamodules.stream.progress import progress
-from scoresteer.datamodules.stream.workers import prefetch
+from scoresteer.datamodules.stream.workers import MAX_WORKERS, prefetch
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.host import cores
-from scoresteer.settings.data import Data, Fields
+from scoresteer.settings.data import Fields
 
-SURVEYED = 256
+SURVEYED = 256  # The samples from which shapes and statistics are taken.
+_PARALLEL_BYTES = 2**25  # Below this, scanning is quicker than starting workers.
 log = logging.getLogger(__name__)
 
+_Splits = dict[str, list[Shard]]
 
-def open_dataset(path: str, settings: Data) -> Catalog:
-    """The dataset at `path`, whether `pack` wrote it or not."""
+
+def open_dataset(path: str, fields: Fields, cache_gb: float) -> Catalog:
+    """Return the dataset at `path`, whether `pack` wrote it or not.
+
+    Args:
+        path: A folder, a pattern of shards or a URL.
+        fields: The members that hold each part of a sample, in shards that `pack` did not write.
+        cache_gb: The bound on the local cache of remote shards.
+    """
     location = locate(path)
     packed = open_packed(location)
     if packed:
         return packed
-    splits = {split: _identified(names) for split, names in find_shards(location).items()}
+    splits = {split: _identify(names) for split, names in find_shards(location).items()}
     classes = _classes_beside(splits["train"][0].name)
-    folder = cache_dir("index") / key_of(VERSION, splits, classes, settings.fields)
-    catalog = _cached(shown(location), splits, folder)
-    if catalog:
-        return catalog
-    with FileLock(f"{folder}.lock"):  # One rank indexes while the others wait.
-        catalog = _cached(shown(location), splits, folder)
-        if catalog:
-            return catalog
-        manifest = _index(shown(location), splits, classes, settings.fields, folder)
-        manifest = _surveyed(Catalog(shown(location), manifest, folder, packed=False), settings.cache_gb)
-        # The shards' names stay out of the cache, as a URL may hold a token.
-        stored = manifest.model_copy(
-            update={"splits": {name: Split(count=s.count, shards=[]) for name, s in manifest.splits.items()}}
-        )
-        cache.write(folder / MANIFEST, stored.model_dump_json().encode())
-    return Catalog(shown(location), manifest, folder, packed=False)
+    folder = cache_dir("index") / cache.key_of(VERSION, splits, classes, fields)
+    where = shown(location)
+    manifest = _load_manifest(folder, splits)
+    if manifest is None:
+        with FileLock(f"{folder}.lock"):  # One rank indexes while the others wait.
+            manifest = _load_manifest(folder, splits)
+            if manifest is None:
+                manifest = _write_indexes(where, splits, classes, fields, folder)
+                _add_survey(Catalog(where, manifest, folder, packed=False), cache_gb)
+                _store_manifest(folder, manifest)
+    return Catalog(where, manifest, folder, packed=False)
 
 
-def _identified(names: list[str]) -> list[Shard]:
+def _identify(names: list[str]) -> list[Shard]:
     """Return the shards, with what tells each from another file of its name and size."""
     found = describe(names)
     # Staging a large dataset with `cp -a` changes its ctimes, and must not index it again for every job.
-    small = sum(file.bytes for file in found) <= CHEAP_BYTES
-    return [
-        Shard(name=file.name, bytes=file.bytes, stamp=key_of(file.stamp, small and file.changed), head=head)
-        for file, head in zip(found, heads(found), strict=True)
-    ]
-
-
-def _cached(location: str, splits: dict[str, list[Shard]], folder: Path) -> Catalog | None:
-    """Return the catalog that is in `folder`, or None if any of its files is absent or damaged."""
-    stored = cache.read(folder / MANIFEST)
-    if stored is None or not all(cache.is_sound(folder / index_name(split)) for split in splits):
-        return None
-    manifest = Manifest.model_validate_json(stored)
-    for split, shards in splits.items():
-        manifest.splits[split].shards = shards
-    return Catalog(location, manifest, folder, packed=False)
+    is_small = sum(file.bytes for file in found) <= CHEAP_BYTES
+    shards = []
+    for file, head in zip(found, heads(found), strict=True):
+        stamp = cache.key_of(file.stamp, file.changed if is_small else False)
+        shards.append(Shard(name=file.name, bytes=file.bytes, stamp=stamp, head=head))
+    return shards
 
 
 def _classes_beside(shard: str) -> list[str] | None:
@@ -100,84 +92,115 @@ def _classes_beside(shard: str) -> list[str] | None:
     return None if data is None else parse_classes(data, f"The {CLASSES_FILE} beside {shown(shard)}")
 
 
-def _scan(shards: list[Shard], fields: Fields, number: int) -> Scan:
-    """Return one shard's scan. Each is kept, so that a failure or a changed shard costs that shard alone."""
-    shard = shards[number]
-    path = scans_of(shard) / key_of(VERSION, fields)
-    stored = cache.read(path)
-    if stored:
-        return Scan.from_bytes(stored)
-    found = scan(shard.name, shard.bytes, fields)
-    cache.write(path, found.to_bytes())
-    return found
+def _store_manifest(folder: Path, manifest: Manifest) -> None:
+    """Store the manifest without its shards, since a URL may hold a token."""
+    splits = {name: Split(count=split.count, shards=[]) for name, split in manifest.splits.items()}
+    cache.write(folder / MANIFEST, manifest.model_copy(update={"splits": splits}).model_dump_json().encode())
 
 
-def _index(
-    location: str, splits: dict[str, list[Shard]], classes: list[str] | None, fields: Fields, folder: Path
-) -> Manifest:
-    scans = {}
+def _load_manifest(folder: Path, splits: _Splits) -> Manifest | None:
+    """Return the stored manifest with these shards, or None if it or an index is absent or damaged."""
+    stored = cache.read(folder / MANIFEST)
+    if stored is None or not all(cache.is_sound(folder / index_name(split)) for split in splits):
+        return None
+    manifest = Manifest.model_validate_json(stored)
     for split, shards in splits.items():
-        workers = min(cores(), 16, len(shards) // 2) if sum(shard.bytes for shard in shards) > 2**25 else 0
-        with progress(f"Indexing {split} shards", len(shards)) as advance:
-            results = prefetch(partial(_scan, shards, fields), range(len(shards)), workers)
-            scans[split] = [advance(1) or result for result in results]
-    every = [scan for split in scans.values() for scan in split]
-    _check(location, scans["train"], fields)
-    labels = {label for scan in every for label in scan.labels}
-    classes = (classes or sorted_classes(labels)) if labels else []
-    numbers = class_indices(labels, classes, location)
-    roles = [role for role in ROLES if any(scan.rows[role]["at"].any() for scan in scans["train"])]
+        manifest.splits[split].shards = shards
+    return manifest
+
+
+def _write_indexes(
+    location: str, splits: _Splits, classes: list[str] | None, fields: Fields, folder: Path
+) -> Manifest:
+    """Scan the shards, write each split's index into `folder`, and return a manifest that lacks shapes."""
+    scans = {split: _scan_split(split, shards, fields) for split, shards in splits.items()}
+    _check_fields(location, scans["train"], fields)
+    labels = {label for found in scans.values() for scan in found for label in scan.labels}
+    if not labels or not classes:
+        classes = sorted_classes(labels)
+    label_indices = class_indices(labels, classes, location)
+    roles = [role for role in ROLES if any(scan.has(role) for scan in scans["train"])]
     if labels:
         roles.append(LABEL_MEMBER)
-    indexes = {split: _joined(found, roles, numbers) for split, found in scans.items()}
+    indexes = {split: _join(found, roles, label_indices) for split, found in scans.items()}
     for split, index in indexes.items():
-        file = io.BytesIO()
-        np.save(file, index)
-        cache.write(folder / index_name(split), file.getvalue())
+        cache.write(folder / index_name(split), npy_bytes(index))
     return Manifest(
         splits={split: Split(count=len(indexes[split]), shards=shards) for split, shards in splits.items()},
         classes=classes,
         class_counts=class_counts(indexes["train"], len(classes)),
-        json_keys={role: member_and_key(getattr(fields, role))[1] for role in ("caption", "vector")},
-        digest=key_of([scan.digest for scan in scans["train"]], classes, fields),
+        json_keys={"caption": member_and_key(fields.caption)[1], "vector": member_and_key(fields.vector)[1]},
+        digest=cache.key_of([scan.digest for scan in scans["train"]], classes, fields),
     )
 
 
-def _check(location: str, scans: list[Scan], fields: Fields) -> None:
-    """A field that the user named must be there, and so must images."""
-    named = {role for role, field in fields if field != Fields.model_fields[role].default}
+def _scan_split(split: str, shards: list[Shard], fields: Fields) -> list[Scan]:
+    workers = 0
+    if sum(shard.bytes for shard in shards) > _PARALLEL_BYTES:
+        workers = min(cores(), MAX_WORKERS, len(shards) // 2)
+    scans = []
+    with progress(f"Indexing {split} shards", len(shards)) as advance:
+        for scan in prefetch(partial(_scan_one, shards, fields), range(len(shards)), workers):
+            scans.append(scan)
+            advance(1)
+    return scans
+
+
+def _scan_one(shards: list[Shard], fields: Fields, number: int) -> Scan:
+    return cached_scan(shards[number], fields)
+
+
+def _check_fields(location: str, scans: list[Scan], fields: Fields) -> None:
+    """Refuse shards that have no images, or that lack a field that the user named."""
+    named = [role for role, field in fields if field != Fields.model_fields[role].default]
     for role in ("image", *sorted(named)):
-        if not any(scan.labels if role == "label" else scan.rows[role]["at"].any() for scan in scans):
-            members = ", ".join(sorted(set().union(*(scan.extensions for scan in scans)))[:20]) or "none"
+        if not any(scan.has(role) for scan in scans):
+            extensions = sorted({extension for scan in scans for extension in scan.extensions})
+            members = ", ".join(extensions[:20]) or "none"
             raise UserError(
                 f"No sample of {location} has its {role}. Set data.fields.{role}; members: {members}."
             )
-    if imageless := sum(scan.imageless for scan in scans):
+    imageless = sum(scan.imageless for scan in scans)
+    if imageless:
         log.warning("Left out %d entries of %s that have no image.", imageless, location)
 
 
-def _joined(scans: list[Scan], roles: list[str], numbers: dict[str, int]) -> np.ndarray:
+def _join(scans: list[Scan], roles: list[str], label_indices: dict[str, int]) -> np.ndarray:
+    """Return one index from the scans of a split's shards, each of which numbers its labels its own way."""
     parts = []
-    for shard, found in enumerate(scans):
-        rows = found.rows[["shard", "label", *roles]].astype(index_type(roles))
-        rows["shard"] = shard
-        rows["label"] = np.array([*(numbers[label] for label in found.labels), -1])[rows["label"]]
+    for number, scan in enumerate(scans):
+        rows = scan.rows[["shard", "label", *roles]].astype(index_type(roles))
+        renumbered = np.array([*(label_indices[label] for label in scan.labels), -1])
+        rows["shard"] = number
+        rows["label"] = renumbered[rows["label"]]
         parts.append(rows)
     return np.concatenate(parts)
 
 
-def _surveyed(catalog: Catalog, cache_gb: float) -> Manifest:
-    """The manifest, with shapes and statistics from samples spread evenly over the data."""
-    reader, survey, vector_dim = Reader(catalog, "train", {}, cache_gb), Survey(), 0
-    for role in {*PICTURES, "vector"}.intersection(roles_of(reader.index)):
-        present = np.flatnonzero(reader.index[role]["at"])
-        spread = present[np.linspace(0, len(present) - 1, min(SURVEYED, len(present))).astype(int)]
-        for member in reader.members(reader.index[spread], role):
+def _add_survey(catalog: Catalog, cache_gb: float) -> None:
+    """Set the manifest's shapes and statistics, from samples spread evenly over the data."""
+    manifest = catalog.manifest
+    reader = Reader(catalog, "train", {}, cache_gb)
+    survey = Survey()
+    for role in IMAGE_ROLES:
+        members = _spread_members(reader, role)
+        for member in members:
             with suppress(BadSample):
-                if role in PICTURES:
-                    survey.see(role, decode(member).pixels)
-                elif (vector := parse(role, member, catalog.manifest.json_keys[role])) is not None:
-                    vector_dim = len(vector)
-        if role in PICTURES and role not in survey.channels:
+                survey.see(role, decode(member).pixels)
+        if members and role not in survey.channels:
             raise UserError(f"No {role} of {catalog.location} can be decoded. Check data.fields.{role}.")
-    return Manifest.model_validate(dict(catalog.manifest) | survey.findings() | {"vector_dim": vector_dim})
+    survey.record_in(manifest)
+    for member in _spread_members(reader, "vector"):
+        with suppress(BadSample):
+            vector = parse_array("vector", member, manifest.json_keys["vector"])
+            if vector is not None:
+                manifest.vector_dim = len(vector)
+
+
+def _spread_members(reader: Reader, role: str) -> list[bytes]:
+    """Return this member of up to `SURVEYED` evenly spread samples that have it."""
+    if role not in roles_of(reader.index):
+        return []
+    present = np.flatnonzero(reader.index[role]["at"])
+    chosen = np.linspace(0, len(present) - 1, min(SURVEYED, len(present))).astype(int)
+    return reader.members(reader.index[present[chosen]], role)

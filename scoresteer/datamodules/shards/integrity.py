@@ -3,52 +3,63 @@
 import hashlib
 import zlib
 from collections.abc import Callable, Sequence
+from tarfile import BLOCKSIZE
+from typing import NamedTuple
 
 import numpy as np
 
 from scoresteer.datamodules.samples.images import decode
+from scoresteer.datamodules.samples.names import IMAGE_ROLES
 from scoresteer.datamodules.samples.outliers import LIMITS, check_magnitude
-from scoresteer.datamodules.samples.parsing import parse
+from scoresteer.datamodules.samples.parsing import parse_array
 from scoresteer.datamodules.samples.unreadable import BadSample
+from scoresteer.datamodules.shards.files import Found, heads, read_file
+from scoresteer.datamodules.shards.local_storage import Span
 from scoresteer.datamodules.shards.locations import shown
 from scoresteer.datamodules.shards.manifest import (
     LABEL_MEMBER,
-    PICTURES,
     Manifest,
     Split,
     class_counts,
     roles_of,
 )
-from scoresteer.datamodules.shards.remote import Found, heads, read_file
-from scoresteer.datamodules.shards.storage import Span
 from scoresteer.errors import Damaged
 
 CHEAP_BYTES = 2**29  # What a start may read in full: two shards of the usual size.
 _LABEL_BYTES = 12  # Any class number, and at least one NUL of the tar's padding.
+_Read = Callable[[Sequence[Span]], list[bytes]]
 
 
-def compare_labels(
-    rows: np.ndarray, read: Callable[[Sequence[Span]], list[bytes]]
-) -> tuple[np.ndarray, np.ndarray]:
+def compare_labels(rows: np.ndarray, read: _Read) -> tuple[np.ndarray, np.ndarray]:
     """Return two masks of the index's `rows`: the shard has another label there; it has no label at all."""
-    other = np.zeros(len(rows), bool)
+    different = np.zeros(len(rows), bool)
     garbled = np.zeros(len(rows), bool)
     labelled = rows["label"] >= 0
     rows = rows[labelled]
-    shards = rows["shard"].tolist()
-    if LABEL_MEMBER in (rows.dtype.names or ()):
-        member = rows[LABEL_MEMBER]
-        found = read(list(zip(shards, member["at"].tolist(), member["size"].tolist(), strict=True)))
-        other[labelled] = member["checksum"] != list(map(zlib.crc32, found))
-        return other, garbled
-    # `pack` puts the label first, so it lies one block of data and one header before the next member.
-    starts = np.stack([rows[role]["at"] for role in roles_of(rows)]).astype(np.int64)
-    places = np.where(starts > 0, starts, starts.max(0)).min(0) - 1024
-    found = read([(shard, at, _LABEL_BYTES) for shard, at in zip(shards, places.tolist(), strict=True)])
-    labels = np.array(found, f"S{_LABEL_BYTES}")
+    if LABEL_MEMBER in roles_of(rows):
+        different[labelled] = rows[LABEL_MEMBER]["checksum"] != _label_checksums(rows, read)
+        return different, garbled
+    labels = _packed_labels(rows, read)
     garbled[labelled] = ~np.char.isdigit(labels)
-    other[labelled] = labels != rows["label"].astype(labels.dtype)
-    return other & ~garbled, garbled
+    different[labelled] = labels != rows["label"].astype(labels.dtype)
+    return different & ~garbled, garbled
+
+
+def _label_checksums(rows: np.ndarray, read: _Read) -> list[int]:
+    """Return the CRC-32 of each row's label as it now is in other people's shards."""
+    member = rows[LABEL_MEMBER]
+    spans = zip(rows["shard"].tolist(), member["at"].tolist(), member["size"].tolist(), strict=True)
+    return list(map(zlib.crc32, read(list(spans))))
+
+
+def _packed_labels(rows: np.ndarray, read: _Read) -> np.ndarray:
+    """Return the bytes of each row's label as it now is in shards that `pack` wrote."""
+    starts = np.stack([rows[role]["at"] for role in roles_of(rows)]).astype(np.int64)
+    first_starts = np.where(starts > 0, starts, starts.max(0)).min(0)
+    # `pack` puts the label first, so it lies one block of data and one header before the next member.
+    offsets = first_starts - 2 * BLOCKSIZE
+    places = zip(rows["shard"].tolist(), offsets.tolist(), strict=True)
+    return np.array(read([(shard, offset, _LABEL_BYTES) for shard, offset in places]), f"S{_LABEL_BYTES}")
 
 
 def wrong_index(name: str) -> Damaged:
@@ -61,36 +72,47 @@ def check_index(index: np.ndarray, name: str, split: str, manifest: Manifest) ->
     if listed.index_hash:
         sound = hashlib.sha256(index.data).hexdigest() == listed.index_hash
     else:
-        sound = _fits(index, listed, len(manifest.classes))
+        sound = _is_plausible(index, listed, len(manifest.classes))
         if sound and split == "train":
             sound = class_counts(index, len(manifest.classes)) == manifest.class_counts
     if not sound:
         raise wrong_index(name)
 
 
-def _fits(index: np.ndarray, listed: Split, classes: int) -> bool:
+def _is_plausible(index: np.ndarray, listed: Split, classes: int) -> bool:
+    """Return whether the index has the split's length, and points only at shards and classes that exist."""
     if index.shape != (listed.count,) or "image" not in roles_of(index):
         return False
     if index["shard"].max() >= len(listed.shards):
         return False
     sizes = np.array([shard.bytes for shard in listed.shards])
-    inside = (index["image"]["at"] >= 512) & (index["image"]["at"] < sizes[index["shard"]])
+    inside = (index["image"]["at"] >= BLOCKSIZE) & (index["image"]["at"] < sizes[index["shard"]])
     return bool(inside.all() and index["label"].min() >= -1 and index["label"].max() < classes)
+
+
+class _Candidate(NamedTuple):
+    """A shard that may be read in full. They sort by when they changed."""
+
+    changed: float
+    split: str
+    number: int
+    head_differs: bool
 
 
 def check_shards(
     manifest: Manifest, found: dict[str, list[Found]], indexes: dict[str, np.ndarray], exact: bool
 ) -> None:
     """Compare the head of every shard, and the whole of those that changed last, up to `CHEAP_BYTES`."""
-    files = []
+    candidates = []
     for split, listed in manifest.splits.items():
-        for number, (file, head) in enumerate(zip(found[split], heads(found[split]), strict=True)):
-            files.append((file.changed, split, number, listed.shards[number].head not in ("", head)))
-    passed = 0
-    for _, split, number, suspect in sorted(files, reverse=True):
+        for number, head in enumerate(heads(found[split])):
+            head_differs = listed.shards[number].head not in ("", head)
+            candidates.append(_Candidate(found[split][number].changed, split, number, head_differs))
+    total_bytes = 0
+    for _, split, number, head_differs in sorted(candidates, reverse=True):
         file = found[split][number]
-        passed += file.bytes
-        if passed > CHEAP_BYTES and not suspect:
+        total_bytes += file.bytes
+        if total_bytes > CHEAP_BYTES and not head_differs:
             continue
         rows = indexes[split][indexes[split]["shard"] == number]
         stamp = manifest.splits[split].shards[number].stamp
@@ -103,8 +125,8 @@ def check_shards(
 
 def _is_own(data: bytes, rows: np.ndarray, stamp: str, exact: bool) -> bool:
     """Return whether `data` is the shard of these rows, whose members the writer hashed into `stamp`."""
-    other, garbled = compare_labels(rows, lambda spans: [data[at : at + size] for _, at, size in spans])
-    if other.any():
+    different, garbled = compare_labels(rows, lambda spans: [data[at : at + size] for _, at, size in spans])
+    if different.any():
         return False
     content = hashlib.sha256()
     for _, label, *members in rows.tolist():
@@ -125,10 +147,12 @@ def _is_readable(data: bytes, row: np.void, roles: Sequence[str]) -> bool:
     try:
         for role in roles:
             at, size = row[role].item()
-            if size and role in PICTURES:
+            if size and role in IMAGE_ROLES:
                 decode(data[at : at + size])
             elif size and role in LIMITS:
-                check_magnitude(role, parse(role, data[at : at + size], None))
+                values = parse_array(role, data[at : at + size])
+                if values is not None:
+                    check_magnitude(role, values)
     except BadSample:
         return False
     return True

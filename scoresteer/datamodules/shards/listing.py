@@ -8,12 +8,11 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
+from scoresteer.datamodules.samples.names import SPLITS, is_litter
+from scoresteer.datamodules.shards.files import files_under, glob
 from scoresteer.datamodules.shards.locations import shown
 from scoresteer.datamodules.shards.manifest import UNFINISHED, index_name
-from scoresteer.datamodules.shards.remote import files_under, glob
 from scoresteer.datamodules.shards.requests import Absent
-from scoresteer.datamodules.sources.items import SPLITS
-from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.errors import UserError
 
 MAX_SHARDS = 10**6
@@ -24,8 +23,9 @@ def find_shards(location: str) -> dict[str, list[str]]:
     """Return the shards of each split. A pattern means every shard it names; a folder is split by names."""
     where = shown(location)
     patterns = _expanded(location)
+    names_shards = len(patterns) > 1 or "*" in location or location.partition("?")[0].endswith(".tar")
     try:
-        if len(patterns) > 1 or "*" in location or location.partition("?")[0].endswith(".tar"):
+        if names_shards:
             splits = {"train": [name for pattern in patterns for name in _matching(pattern)]}
         else:
             splits = _by_split(location, _tars_under(location))
@@ -44,6 +44,7 @@ def find_shards(location: str) -> dict[str, list[str]]:
 
 
 def _expanded(location: str) -> list[str]:
+    """Return the names that braces stand for, unless a file really has this name."""
     if os.path.exists(location):  # noqa: PTH110 (Path.exists raises on a name as long as a signed URL)
         return [location]
     try:
@@ -55,30 +56,37 @@ def _expanded(location: str) -> list[str]:
     return patterns
 
 
-def _tidy(names: list[str]) -> list[str]:
+def _sorted_without_litter(names: list[str]) -> list[str]:
     return sorted(name for name in names if not is_litter(name.rpartition("/")[2]))
 
 
 def _matching(pattern: str) -> list[str]:
-    return _tidy(glob(pattern)) if "*" in pattern else [pattern]
+    return _sorted_without_litter(glob(pattern)) if "*" in pattern else [pattern]
 
 
 def _tars_under(location: str) -> list[str]:
-    names = _tidy(files_under(location, depth=2))
-    for folder in (name.rpartition("/")[0] for name in names if name.endswith(index_name("train"))):
-        if folder != location:  # Two datasets' class numbers must not be merged.
+    names = _sorted_without_litter(files_under(location, depth=2))
+    for name in names:
+        folder = name.rpartition("/")[0]
+        # Two datasets' class numbers must not be merged.
+        if name.endswith(index_name("train")) and folder != location:
             raise UserError(
                 f"{shown(location)} is not a dataset, but holds one. Set data.path={shown(folder)}."
             )
     return [name for name in names if name.lower().endswith(".tar")]
 
 
+def _named_split(path: str) -> str | None:
+    """Return the last split that a word of the path names."""
+    words = re.findall("[a-z]+", path.lower())
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+
+
 def _by_split(location: str, names: list[str]) -> dict[str, list[str]]:
-    """timm keeps all splits in one folder, as in imagenet-train-0000.tar and imagenet-validation-00.tar."""
+    """Return the shards of each split. timm keeps all in one folder, as in imagenet-train-0000.tar."""
     splits: dict[str | None, list[str]] = {}
     for name in names:
-        words = re.findall("[a-z]+", os.path.relpath(name, location).lower())
-        splits.setdefault(next((SPLITS[w] for w in reversed(words) if w in SPLITS), None), []).append(name)
+        splits.setdefault(_named_split(os.path.relpath(name, location)), []).append(name)
     if len(splits) <= 1:
         return {"train": names}
     if "train" not in splits:

@@ -9,8 +9,8 @@ from scoresteer.terminal import printable
 
 MANIFEST = "manifest.json"
 UNFINISHED = "scoresteer-unfinished"  # The folder in which `pack` works.
-FORMAT, VERSION = "scoresteer-shards", 1
-PICTURES = ("image", "control", "prompt_image")
+FORMAT = "scoresteer-shards"
+VERSION = 1
 HEAD_BYTES = 2**14  # The start of a shard, whose hash tells it from another of its size.
 LABEL_MEMBER = "label_member"  # In the index of other people's shards: where a label lies, and its CRC-32.
 
@@ -29,6 +29,8 @@ class Split(BaseModel):
 
 
 class Latents(BaseModel):
+    """The latents that were packed."""
+
     autoencoder: str
     shape: tuple[int, int, int]
     std: float
@@ -36,27 +38,31 @@ class Latents(BaseModel):
 
 
 class Embeddings(BaseModel):
+    """The text embeddings that were packed. `length` is the most tokens that any has."""
+
     encoder: str
     dim: int
     length: int
 
 
 class Manifest(BaseModel):
+    """The content of `manifest.json`."""
+
     format: str = FORMAT
     version: int = VERSION
     splits: dict[str, Split]  # "train" and, if there is one, "validation".
     classes: list[str]
     class_counts: list[int]
     size: tuple[int, int] | None = None  # None if sizes are mixed.
-    channels: dict[str, int] = {}  # Of each kind of picture.
+    channels: dict[str, int] = {}  # Of each role that holds images.
     mean: float = 0.0  # Of pixels in [-1, 1].
     std: float = 0.0
     vector_dim: int = 0
     latents: Latents | None = None
     text: Embeddings | None = None
     json_keys: dict[str, str] = {}  # For what lies inside a JSON member.
-    skipped: dict[str, str] = {}
-    digest: str
+    skipped: dict[str, str] = {}  # By name, why a sample of the source could not be read.
+    digest: str  # Of the training samples and the classes.
 
     @field_validator("classes")
     @classmethod
@@ -69,7 +75,10 @@ def index_name(split: str) -> str:
 
 
 def index_type(roles: Iterable[str]) -> np.dtype:
-    """A row per sample: its shard, its label or -1, and each member's offset and size (0 if it has none)."""
+    """Return the type of an index's row: a sample's shard, its label or -1, and where each member lies.
+
+    A member has an offset `at` and a `size`. Both are 0 if the sample has no such member.
+    """
     span = [("at", "<u8"), ("size", "<u4")]
     members = [(role, [*span, ("checksum", "<u4")] if role == LABEL_MEMBER else span) for role in roles]
     return np.dtype([("shard", "<u4"), ("label", "<i4"), *members])
@@ -81,32 +90,5 @@ def roles_of(index: np.ndarray) -> tuple[str, ...]:
 
 
 def class_counts(index: np.ndarray, classes: int) -> list[int]:
+    """Return how many samples of the index are in each class."""
     return np.bincount(index["label"] + 1, minlength=classes + 1)[1:].tolist()
-
-
-class Survey:
-    """The sizes, channels and pixel statistics of the pictures shown to it."""
-
-    def __init__(self) -> None:
-        self.sizes: set[tuple[int, ...]] = set()
-        self.channels: dict[str, int] = {}
-        self.histogram = np.zeros(256, np.int64)
-
-    def see(self, role: str, pixels: np.ndarray) -> None:
-        self.channels[role] = max(self.channels.get(role, 1), pixels.shape[2])
-        if role == "image":
-            self.sizes.add(pixels.shape[:2])
-            self.histogram += np.bincount(pixels.ravel(), minlength=256) * (3 // pixels.shape[2])
-
-    def merge(self, other: "Survey") -> None:
-        self.sizes |= other.sizes
-        self.channels |= {role: max(n, self.channels.get(role, 1)) for role, n in other.channels.items()}
-        self.histogram += other.histogram
-
-    def findings(self) -> dict:
-        """The manifest's fields `size`, `channels`, `mean` and `std`."""
-        levels = np.linspace(-1, 1, 256)
-        mean = np.average(levels, weights=self.histogram)
-        std = np.average((levels - mean) ** 2, weights=self.histogram) ** 0.5
-        size = next(iter(self.sizes)) if len(self.sizes) == 1 else None
-        return {"size": size, "channels": self.channels, "mean": round(mean, 6), "std": round(std, 6)}

@@ -60,7 +60,7 @@ def request(location: str, action: Callable[[AbstractFileSystem], T]) -> T:
             raise
         except Exception as error:  # Each fsspec backend has exceptions of its own.
             failure = _unwrapped(error, location)
-        if not waits or not _may_pass(failure):
+        if not waits or not _is_transient(failure):
             raise _explained(failure, location)
         seconds = waits.pop(0)
         cause = _cause(failure, location)
@@ -79,7 +79,7 @@ def _status(failure: BaseException) -> int | None:
     return getattr(failure, "status", None)
 
 
-def _may_pass(failure: BaseException) -> bool:
+def _is_transient(failure: BaseException) -> bool:
     status = _status(failure)
     if status:
         return status >= 500 or status in (408, 429)

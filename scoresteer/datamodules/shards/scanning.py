@@ -8,37 +8,58 @@ import tarfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 from fsspec import AbstractFileSystem
 
-from scoresteer.cache import key_of
-from scoresteer.datamodules.samples.images import EXTENSIONS
+from scoresteer import cache
+from scoresteer.datamodules.samples.images import EXTENSIONS, is_image
 from scoresteer.datamodules.samples.labels import label_of
+from scoresteer.datamodules.samples.names import IMAGE_ROLES, is_litter
 from scoresteer.datamodules.samples.parsing import json_value
 from scoresteer.datamodules.samples.unreadable import MAX_MEMBER_BYTES
+from scoresteer.datamodules.shards.local_storage import truncated
 from scoresteer.datamodules.shards.locations import is_http, shown
-from scoresteer.datamodules.shards.manifest import LABEL_MEMBER, PICTURES, Shard, index_type
+from scoresteer.datamodules.shards.manifest import LABEL_MEMBER, VERSION, Shard, index_type
 from scoresteer.datamodules.shards.requests import CutShort, request
-from scoresteer.datamodules.shards.storage import truncated
-from scoresteer.datamodules.sources.trees import is_litter
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.settings.data import Fields
 from scoresteer.terminal import printable
 
-ROLES = (*PICTURES, "caption", "vector")
-Members = dict[str, tuple[int, int, bytes]]  # By extension: offset, size and, of a label, the bytes.
+ROLES = (*IMAGE_ROLES, "caption", "vector")
+_MAX_INDEXED_SIZE = 2**32 - 1
+
+
+class _Member(NamedTuple):
+    offset: int
+    size: int
+    data: bytes  # Read only if it may hold the label.
+
+
+_ABSENT = _Member(0, 0, b"")
+_Members = dict[str, _Member]  # By extension.
+
+
+class _Sample(NamedTuple):
+    key: str  # WebDataset's: the path up to the first dot of the file's name.
+    members: _Members
 
 
 @dataclass
 class Scan:
-    rows: np.ndarray  # Labels count into `labels`.
+    """What one shard holds."""
+
+    rows: np.ndarray  # Its part of the index. Labels count into `labels`.
     labels: list[str]
     digest: str
-    extensions: set[str]
-    imageless: int
+    extensions: set[str]  # Of the members of its first samples, for messages.
+    imageless: int  # How many entries have no image.
+
+    def has(self, role: str) -> bool:
+        """Return whether any sample has this part."""
+        return bool(self.labels) if role == "label" else bool(self.rows[role]["at"].any())
 
     def to_bytes(self) -> bytes:
         about = [self.labels, self.digest, sorted(self.extensions), self.imageless]
@@ -53,16 +74,59 @@ class Scan:
             return cls(arrays["rows"], labels, digest, set(extensions), imageless)
 
 
-def scans_of(shard: Shard) -> Path:
-    """Return the folder for what indexing found in one of other people's shards."""
-    return cache_dir("scans") / key_of(shard)
+def cached_scan(shard: Shard, fields: Fields) -> Scan:
+    """Return the shard's scan. Each is kept, so that a failure or a changed shard costs that shard alone."""
+    path = _scans_folder(shard) / cache.key_of(VERSION, fields)
+    stored = cache.read(path)
+    if stored:
+        return Scan.from_bytes(stored)
+    found = scan(shard, fields)
+    cache.write(path, found.to_bytes())
+    return found
 
 
 def forget_scans(shard: Shard) -> None:
-    shutil.rmtree(scans_of(shard), ignore_errors=True)
+    shutil.rmtree(_scans_folder(shard), ignore_errors=True)
 
 
-class _Hashed:
+def _scans_folder(shard: Shard) -> Path:
+    return cache_dir("scans") / cache.key_of(shard)
+
+
+def member_and_key(field: str) -> tuple[str, str]:
+    """Return the member and the JSON key of a field: `json:meta.label` is `json` and `meta.label`."""
+    member, _, key = field.partition(":")
+    return member.lstrip(".").lower(), key
+
+
+def scan(shard: Shard, fields: Fields) -> Scan:
+    """Read the whole shard, and return its samples."""
+    label_member, _ = member_and_key(fields.label)
+    samples, digest = request(shard.name, lambda files: _read_shard(files, shard, label_member))
+    where = shown(shard.name)
+    rows = []
+    labels: dict[str, int] = {}
+    for sample in samples:
+        name = f"{printable(sample.key)} in {where}"
+        members = _without_name_dots(sample.members, fields, name)
+        found = {role: _find_member(members, role, getattr(fields, role)) for role in ROLES}
+        if found["image"] is _ABSENT:
+            continue
+        label = _label(members, fields.label, name)
+        label_number = -1 if label is None else labels.setdefault(label, len(labels))
+        spans = [(member.offset, member.size) for member in found.values()]
+        written = members.get(label_member, _ABSENT)
+        rows.append((0, label_number, *spans, (written.offset, len(written.data), zlib.crc32(written.data))))
+    return Scan(
+        rows=np.array(rows, index_type([*ROLES, LABEL_MEMBER])),
+        labels=list(labels),
+        digest=digest,
+        extensions={printable(extension) for sample in samples[:100] for extension in sample.members},
+        imageless=len(samples) - len(rows),
+    )
+
+
+class _HashedFile:
     """A file of `size` bytes that hashes what is read from it."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
@@ -79,103 +143,91 @@ class _Hashed:
         return data
 
 
-def member_and_key(field: str) -> tuple[str, str]:
-    """`json:meta.label` is the member `json` and the key `meta.label`."""
-    member, _, key = field.partition(":")
-    return member.lstrip(".").lower(), key
+def _read_shard(files: AbstractFileSystem, shard: Shard, label_member: str) -> tuple[list[_Sample], str]:
+    """Return the shard's samples and its SHA-256."""
+    # Over HTTP, these make it one request with no ranges.
+    options = {"block_size": 0, "size": shard.bytes} if is_http(shard.name) else {}
+    with files.open(shard.name, "rb", **options) as file:
+        hashed = _HashedFile(file, shard.bytes)
+        return _read_samples(hashed, shard, label_member), hashed.hash.hexdigest()
 
 
-def scan(location: str, size: int, fields: Fields) -> Scan:
-    """Read the shard at `location`, of `size` bytes, and return its samples."""
-    label_member = member_and_key(fields.label)[0]
-    options = {"block_size": 0, "size": size} if is_http(location) else {}  # One request, with no ranges.
-
-    def read(files: AbstractFileSystem) -> tuple[list[tuple[str, Members]], str]:
-        with files.open(location, "rb", **options) as file:
-            hashed = _Hashed(file, size)
-            return _groups(hashed, shown(location), size, label_member), hashed.hash.hexdigest()
-
-    groups, digest = request(location, read)
-    where = shown(location)
-    rows = []
-    labels: dict[str, int] = {}
-    for key, members in groups:
-        name = f"{printable(key)} in {where}"
-        members = _undotted(members, fields, name)
-        spans = [_member(members, role, getattr(fields, role)) for role in ROLES]
-        if not spans[0][0]:
-            continue
-        label = _label(members, fields.label, name)
-        number = -1 if label is None else labels.setdefault(label, len(labels))
-        at, _, written = members.get(label_member, (0, 0, b""))
-        rows.append((0, number, *spans, (at, len(written), zlib.crc32(written))))
-    index = np.array(rows, index_type([*ROLES, LABEL_MEMBER]))
-    extensions = {printable(extension) for _, members in groups[:100] for extension in members}
-    return Scan(index, list(labels), digest, extensions, len(groups) - len(rows))
-
-
-def _groups(file: _Hashed, location: str, size: int, label: str) -> list[tuple[str, Members]]:
-    """Members by WebDataset's key: the path up to the first dot of the file's name."""
-    groups, latest = [], dict[str, Members]()
+def _read_samples(file: _HashedFile, shard: Shard, label_member: str) -> list[_Sample]:
+    samples = []
+    latest: dict[str, _Members] = {}  # By key. A key that repeats an extension starts another sample.
     try:
         with tarfile.open(fileobj=file, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
             for member in tar:
                 if not member.isfile() or member.issparse() or is_litter(member.name):
                     continue
-                folder, slash, name = member.name.rpartition("/")
-                stem, _, extension = name.partition(".")
-                key, extension = folder + slash + stem, extension.lower()
+                key, extension = _key_and_extension(member.name)
                 if key not in latest or extension in latest[key]:
                     latest[key] = {}
-                    groups.append((key, latest[key]))
-                wanted = f".{extension}".endswith(f".{label}") and member.size <= MAX_MEMBER_BYTES
-                data = tar.extractfile(member).read() if wanted else b""
-                latest[key][extension] = (member.offset_data, min(member.size, 2**32 - 1), data)
+                    samples.append(_Sample(key, latest[key]))
+                is_label = f".{extension}".endswith(f".{label_member}") and member.size <= MAX_MEMBER_BYTES
+                data = tar.extractfile(member).read() if is_label else b""
+                size = min(member.size, _MAX_INDEXED_SIZE)
+                latest[key][extension] = _Member(member.offset_data, size, data)
             # tarfile also stops quietly at a cut or a damaged header. A whole tar ends in zeros.
             rest = iter(lambda: tar.fileobj.read(2**20), b"")
-            if tar.offset + 512 > size or any(block.strip(b"\0") for block in rest):
-                raise truncated(location)
+            if tar.offset + tarfile.BLOCKSIZE > shard.bytes or any(block.strip(b"\0") for block in rest):
+                raise truncated(shard.name)
     except tarfile.ReadError:
-        if not groups:
-            raise UserError(f"{location} is not a whole, uncompressed tar file. Replace it.") from None
-        raise truncated(location) from None
-    return groups
+        if samples:
+            raise truncated(shard.name) from None
+        raise UserError(f"{shown(shard.name)} is not a whole, uncompressed tar file. Replace it.") from None
+    return samples
 
 
-def _undotted(members: Members, fields: Fields, name: str) -> Members:
-    """Mend a sample whose own name has a dot, as in img.v1.jpg with img.v1.cls."""
+def _key_and_extension(path: str) -> tuple[str, str]:
+    folder, slash, name = path.rpartition("/")
+    stem, _, extension = name.partition(".")
+    return folder + slash + stem, extension.lower()
+
+
+def _without_name_dots(members: _Members, fields: Fields, name: str) -> _Members:
+    """Return the members by their real extensions, where a sample's own name has a dot, as in img.v1.jpg."""
     if fields.image:
         return members
-    images = [extension for extension in members if extension in EXTENSIONS] or [
-        extension
-        for extension in members
-        if extension.rpartition(".")[2] in EXTENSIONS
-        and not extension.startswith(PICTURES[1:])
-        and extension not in (fields.control, fields.prompt_image)
-    ]
+    images = [extension for extension in members if extension in EXTENSIONS]
+    if not images:
+        images = [
+            extension
+            for extension in members
+            if is_image(extension)
+            and not extension.startswith(("control", "prompt_image"))
+            and extension not in (fields.control, fields.prompt_image)
+        ]
+    if not images:
+        return members
     if len(images) > 1:
         raise UserError(
             f"The sample {name} has several images ({printable(', '.join(images[:5]))}). Choose one with "
             "data.fields.image or, if they are separate samples, repack the tar with `scoresteer pack`."
         )
-    prefix = images[0][: images[0].rfind(".") + 1] if images else ""
-    return {extension.removeprefix(prefix): member for extension, member in members.items()}
+    rest_of_name, dot, _ = images[0].rpartition(".")
+    return {extension.removeprefix(rest_of_name + dot): member for extension, member in members.items()}
 
 
-def _member(members: Members, role: str, field: str | None) -> tuple[int, int]:
+def _find_member(members: _Members, role: str, field: str | None) -> _Member:
+    """Return the member that `field` names or, without one, the image file that is named for the role."""
     if field:
-        return members.get(member_and_key(field)[0], (0, 0))[:2]
+        extension, _ = member_and_key(field)
+        return members.get(extension, _ABSENT)
     prefix = "" if role == "image" else f"{role}."
-    found = (m for e, m in members.items() if e.startswith(prefix) and e[len(prefix) :] in EXTENSIONS)
-    return next(found, (0, 0))[:2]
+    for extension, member in members.items():
+        if extension.startswith(prefix) and extension.removeprefix(prefix) in EXTENSIONS:
+            return member
+    return _ABSENT
 
 
-def _label(members: Members, field: str, name: str) -> str | None:
-    member, key = member_and_key(field)
-    if member not in members:
+def _label(members: _Members, field: str, name: str) -> str | None:
+    extension, key = member_and_key(field)
+    if extension not in members:
         return None
+    data = members[extension].data
     try:
-        value = json_value(members[member][2], key) if key else members[member][2].decode("utf-8-sig")
+        value = json_value(data, key) if key else data.decode("utf-8-sig")
     except ValueError as error:
         raise UserError(f"The label of {name} is unreadable ({error}). Check data.fields.label.") from None
     if isinstance(value, list | dict) or str(value).startswith("{"):

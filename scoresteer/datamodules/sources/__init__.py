@@ -1,1 +1,1 @@
-"""What `pack` reads: folders, archives, tables and arrays, each as a list of items."""
+"""Listing the samples of a folder, archive, table, array or set of shards. Start at `opening`."""

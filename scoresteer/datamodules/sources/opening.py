@@ -1,27 +1,31 @@
-"""Any source, by what its path is."""
+"""Opening any source, by what its path is."""
 
 import logging
 import tarfile
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from scoresteer.datamodules.samples.labels import CLASSES_FILE, read_classes
+from scoresteer.datamodules.samples.images import is_image
+from scoresteer.datamodules.samples.labels import classes_beside
 from scoresteer.datamodules.samples.unreadable import BadSample
-from scoresteer.datamodules.sources.arrays import idx_source, numpy_source
-from scoresteer.datamodules.sources.folders import is_image, tree_source
+from scoresteer.datamodules.sources.arrays import idx_items, numpy_items
+from scoresteer.datamodules.sources.folders import tree_source
 from scoresteer.datamodules.sources.items import File, Source
 from scoresteer.datamodules.sources.shards import shard_source
-from scoresteer.datamodules.sources.tables import TABLES, table_items
-from scoresteer.datamodules.sources.trees import beside, folder_tree, tar_tree, zip_tree
+from scoresteer.datamodules.sources.table_rows import TABLE_SUFFIXES
+from scoresteer.datamodules.sources.tables import table_items
+from scoresteer.datamodules.sources.trees import file_beside, folder_tree, tar_tree, zip_tree
 from scoresteer.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def open_source(path: str | Path, columns: dict[str, str] | None = None) -> Source:
-    """The items of a folder, archive, table or array, in an order that is the same on every machine."""
+    """Return the training and validation samples at `path`, in an order that is the same on every machine.
+
+    `columns` maps a part of a sample, such as "label", to the column, array or member that holds it.
+    """
     path = Path(path).expanduser()
     if not path.exists():
         raise UserError(f"The source {path} does not exist. Give a folder, archive, table, IDX or .npz file.")
@@ -29,8 +33,9 @@ def open_source(path: str | Path, columns: dict[str, str] | None = None) -> Sour
         source = _open(path, columns or {})
     except (OSError, BadSample, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {path}: {error}.") from None
-    if tests := sum(item.split == "test" for item in source.items):
-        log.warning("Left out the %d samples of the test split of %s.", tests, path)
+    test_count = sum(item.split == "test" for item in source.items)
+    if test_count:
+        log.warning("Left out the %d samples of the test split of %s.", test_count, path)
         source.items = [item for item in source.items if item.split != "test"]
     if not any(item.split == "train" for item in source.items):
         raise UserError(f"{path} has no training samples.")
@@ -38,31 +43,35 @@ def open_source(path: str | Path, columns: dict[str, str] | None = None) -> Sour
 
 
 def _open(path: Path, columns: dict[str, str]) -> Source:
+    name = path.name.lower()
     suffix = path.suffix.lower()
     if path.is_dir():
-        tree = folder_tree(path)
-        if any(name.endswith(".tar") for name in tree) and not any(map(is_image, tree)):
-            return shard_source(path, columns)
-        return tree_source(tree, path, columns)
-    if suffix in TABLES:
-        source = Source(table_items(File(str(path), str(path)), partial(beside, path), columns))
-    elif suffix in (".npz", ".npy"):
-        source = numpy_source(path, columns)
-    elif ("idx" in path.name.lower() and "ubyte" in path.name.lower()) or suffix == ".idx":
-        source = idx_source(path)
-    elif suffix == ".zip":
+        return _open_folder(path, columns)
+    if suffix in TABLE_SUFFIXES:
+        items = table_items(File(str(path), str(path)), partial(file_beside, path), columns)
+        return Source(items, classes_beside(path))
+    if suffix in (".npz", ".npy"):
+        return Source(numpy_items(path, columns), classes_beside(path))
+    if suffix == ".idx" or ("idx" in name and "ubyte" in name):
+        return Source(idx_items(path), classes_beside(path))
+    if suffix == ".zip":
         return tree_source(zip_tree(path), path, columns)
-    elif ".tar" in path.name.lower() or tarfile.is_tarfile(path):
-        keep: list[Any] = []
-        tree = tar_tree(path, keep)
-        if not keep and any(name.endswith(".cls") for name in tree):
-            return shard_source(path, columns)
-        source = tree_source(tree, path, columns)
-        return Source(source.items, source.classes, keep)
-    else:
-        raise UserError(
-            f"{path} is not a folder, zip, tar, CSV, TSV, JSONL, IDX (*idx3-ubyte) or NumPy file."
-        )
-    if (names := path.with_name(CLASSES_FILE)).is_file():
-        source.classes = read_classes(names)
+    if ".tar" in name or tarfile.is_tarfile(path):
+        return _open_tar(path, columns)
+    raise UserError(f"{path} is not a folder, zip, tar, CSV, TSV, JSONL, IDX (*idx3-ubyte) or NumPy file.")
+
+
+def _open_folder(path: Path, columns: dict[str, str]) -> Source:
+    tree = folder_tree(path)
+    holds_shards = any(name.endswith(".tar") for name in tree) and not any(map(is_image, tree))
+    return shard_source(path, columns) if holds_shards else tree_source(tree, path, columns)
+
+
+def _open_tar(path: Path, columns: dict[str, str]) -> Source:
+    tree, spool = tar_tree(path)
+    is_shard = spool is None and any(name.endswith(".cls") for name in tree)
+    if is_shard:
+        return shard_source(path, columns)
+    source = tree_source(tree, path, columns)
+    source.spool = spool
     return source

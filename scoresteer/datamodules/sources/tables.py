@@ -1,23 +1,20 @@
-"""Items from a CSV, TSV or JSON Lines table."""
+"""Items from a table that has a row for each sample."""
 
-import csv
-import io
-import json
 import logging
-import re
-from collections.abc import Callable, Iterator
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
+from pydantic import JsonValue
 
+from scoresteer.datamodules.samples.images import is_image
 from scoresteer.datamodules.samples.labels import label_of, text_of
-from scoresteer.datamodules.sources.items import SPLITS, File, Item
+from scoresteer.datamodules.samples.names import SPLITS, check_parts
+from scoresteer.datamodules.sources.items import File, Item
+from scoresteer.datamodules.sources.table_rows import Row, normal_header, read_rows
 from scoresteer.errors import UserError, suggest
 from scoresteer.terminal import printable
 
-TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
-COLUMNS = {  # The first name that a table has, wins.
+HEADERS = {  # Of each part of a sample. The first that a table has wins.
     "image": ("file_name", "filename", "image", "image_path", "file", "filepath", "file_path", "path"),
     "label": ("label", "class", "class_name", "category"),
     "caption": ("caption", "text", "prompt"),
@@ -26,86 +23,125 @@ COLUMNS = {  # The first name that a table has, wins.
     "prompt_image": ("prompt_image", "prompt_image_file_name"),
     "split": ("split",),
 }
-Rows = Iterator[tuple[int, dict[str, Any]]]
+FindFile = Callable[[str], File]
 log = logging.getLogger(__name__)
 
 
-def _plain(header: str) -> str:
-    return re.sub(r"[\s_-]+", "_", header.strip().casefold())
+def table_items(table: File, find: FindFile, columns: dict[str, str], split: str = "train") -> list[Item]:
+    """Return the samples of a CSV, TSV or JSON Lines table.
 
-
-def table_items(
-    table: File, find: Callable[[str], File], columns: dict[str, str], split: str = "train"
-) -> list[Item]:
-    """`find` gives the file that a cell names. `columns` maps a part of a sample to a header of the table."""
-    for role in columns.keys() - COLUMNS.keys():
-        raise UserError(f"Unknown part {role!r} in --column. {suggest(role, COLUMNS)}")
-    names = COLUMNS | {role: (_plain(header),) for role, header in columns.items()}
-    text = text_of(table.read(), table.name)
-    is_json = table.name.lower().endswith(TABLES[2:]) or text.lstrip().startswith("{")
-    rows = list(_json_rows(text, table.name) if is_json else _csv_rows(text, table.name, names["image"]))
-    headers = {header for _, row in rows for header in row}
-    chosen = {
-        role: next((name for name in options if name in headers), None) for role, options in names.items()
-    }
-    for role in ("image", *columns):
-        if rows and not chosen[role]:
-            raise UserError(
-                f"{table.name} has no column {names[role][0]!r}. Name one with --column {role}=HEADER. "
-                + suggest(names[role][0], map(printable, sorted(headers)))
-            )
-    if unused := sorted(headers - set(chosen.values()) - {""}):
-        log.warning(
-            "Unused columns of %s: %s. To use one: --column PART=HEADER.",
-            table.name,
-            printable(", ".join(unused)),
-        )
-    tops = [
-        str(row.get(chosen["image"] or "")).removeprefix("./").partition("/")[0].lower() for _, row in rows
-    ]
-    in_split_folders = len(set(tops)) > 1 and set(tops) <= SPLITS.keys()
-    items, dims = [], set[int]()
-    for (line, row), top in zip(rows, tops, strict=True):
-        split = SPLITS[top] if in_split_folders else split
+    Args:
+        table: The table.
+        find: Gives the file that a cell names.
+        columns: The header of each part of a sample whose header is not a usual one.
+        split: The split of rows that name none, by a cell or by the image's folder.
+    """
+    check_parts(columns, HEADERS)
+    options = HEADERS | {role: (normal_header(header),) for role, header in columns.items()}
+    rows = read_rows(text_of(table.read(), table.name), table.name, options["image"])
+    if not rows:
+        return []
+    headers = _choose_headers(rows, options, ["image", *columns], table.name)
+    splits = _splits_by_folder(rows, headers["image"]) or [split] * len(rows)
+    items = []
+    vector_lengths = set()
+    for row, row_split in zip(rows, splits, strict=True):
+        cells = {role: row.cells.get(header) for role, header in headers.items()}
         try:
-            items.append(
-                _item({role: row.get(header or "\0") for role, header in chosen.items()}, find, split)
-            )
-            dims.update(() if items[-1].vector is None else [len(items[-1].vector)])
-            if len(dims) > 1:
-                raise ValueError(f"vectors have both {min(dims)} and {max(dims)} numbers")
+            item = _item(cells, find, row_split)
+            if item.vector is not None:
+                vector_lengths.add(len(item.vector))
+            if len(vector_lengths) > 1:
+                raise ValueError(f"vectors have both {min(vector_lengths)} and {max(vector_lengths)} numbers")
+            if row is rows[-1]:
+                _refuse_footer(item.image, _text(cells["image"]))
         except ValueError as error:
-            raise UserError(f"{table.name}, line {line}: {error}.") from None
+            raise UserError(f"{table.name}, line {row.line}: {error}.") from None
+        items.append(item)
     return items
 
 
-def _item(cells: dict[str, Any], find: Callable[[str], File], split: str) -> Item:
+def _choose_headers(
+    rows: list[Row], options: Mapping[str, tuple[str, ...]], needed: list[str], name: str
+) -> dict[str, str]:
+    """Return the header of each part that the table has."""
+    present = {header for row in rows for header in row.cells}
+    chosen = {}
+    for role, headers in options.items():
+        found = [header for header in headers if header and header in present]
+        if found:
+            chosen[role] = found[0]
+    for role in needed:
+        if role not in chosen:
+            raise UserError(
+                f"{name} has no column {options[role][0]!r}. Name one with --column {role}=HEADER. "
+                + suggest(options[role][0], map(printable, sorted(present)))
+            )
+    unused = sorted(present - set(chosen.values()) - {""})
+    if unused:
+        log.warning(
+            "Unused columns of %s: %s. To use one: --column PART=HEADER.", name, printable(", ".join(unused))
+        )
+    return chosen
+
+
+def _splits_by_folder(rows: list[Row], image_header: str) -> list[str] | None:
+    """Return each row's split if the images lie in several folders, all named for splits."""
+    paths = (str(row.cells.get(image_header)).removeprefix("./") for row in rows)
+    folders = [path.partition("/")[0].lower() for path in paths]
+    if len(set(folders)) > 1 and set(folders) <= SPLITS.keys():
+        return [SPLITS[folder] for folder in folders]
+    return None
+
+
+def _refuse_footer(image: File | np.ndarray, name: str) -> None:
+    """Refuse a last row of totals or notes. Were it only skipped, its label would become a class."""
+    if isinstance(image, File) and not is_image(name) and not image.exists():
+        raise ValueError(f"{name!r} is not an image file. Correct it or remove the line")
+
+
+def _text(cell: JsonValue) -> str:
+    return "" if cell is None else str(cell).strip()
+
+
+def _item(cells: Mapping[str, JsonValue], find: FindFile, split: str) -> Item:
+    """Return the sample of a row's cells by role, or raise ValueError."""
     for role, cell in cells.items():
         if role != "vector" and isinstance(cell, list | dict):
             raise ValueError(f"its {role} must be one value, not {cell}")
-    texts = {role: "" if cell is None else str(cell).strip() for role, cell in cells.items()}
-    image, control, prompt = (
-        find(texts[role].replace("\\", "/")) if texts[role] else None
-        for role in ("image", "control", "prompt_image")
-    )
+    texts = {role: _text(cells.get(role)) for role in HEADERS}
+
+    def file_of(role: str) -> File | None:
+        return find(texts[role].replace("\\", "/")) if texts[role] else None
+
+    image = file_of("image")
     if image is None:
         raise ValueError("it names no image. Fill it in or remove the line")
-    if texts["split"] and texts["split"].lower() not in SPLITS:
-        raise ValueError(f"the split {texts['split']!r} is not train, validation or test")
-    vector = _vector(cells["vector"]) if texts["vector"] else None
-    split = SPLITS.get(texts["split"].lower(), split)
+    if texts["split"]:
+        if texts["split"].lower() not in SPLITS:
+            raise ValueError(f"the split {texts['split']!r} is not train, validation or test")
+        split = SPLITS[texts["split"].lower()]
     return Item(
-        image.name, image, label_of(cells["label"]), texts["caption"] or None, vector, control, prompt, split
+        name=image.name,
+        image=image,
+        label=label_of(cells.get("label")),
+        caption=texts["caption"] or None,
+        vector=_vector(cells["vector"]) if texts["vector"] else None,
+        control=file_of("control"),
+        prompt_image=file_of("prompt_image"),
+        split=split,
     )
 
 
-def _vector(cell: Any) -> np.ndarray:
-    """A JSON list, or numbers between spaces. Without brackets a comma might be a decimal one."""
-    numbers = cell
+def _vector(cell: JsonValue) -> np.ndarray:
+    """Return float32 (D,) from a JSON list, or from numbers between spaces."""
+    numbers: object = cell
+    if isinstance(cell, str):
+        text = cell.strip()
+        # Without brackets, a comma might be a decimal one.
+        separator = "," if text.startswith("[") and "," in text else None
+        numbers = text.strip("[]").split(separator)
     try:
-        if isinstance(cell, str):
-            listed = cell.strip().startswith("[") and "," in cell
-            numbers = cell.strip().strip("[]").split("," if listed else None)
         with np.errstate(over="ignore"):
             vector = np.atleast_1d(np.array(numbers, np.float32))
         if vector.ndim == 1 and len(vector) and np.isfinite(vector).all():
@@ -115,46 +151,3 @@ def _vector(cell: Any) -> np.ndarray:
     raise ValueError(
         f"the vector {printable(str(cell)[:60])} is not finite numbers written like [0.5, 2] or 0.5 2"
     )
-
-
-def _json_rows(text: str, name: str) -> Rows:
-    for line, record in enumerate(io.StringIO(text, newline=None), 1):
-        if record.strip():
-            try:
-                yield line, {_plain(key): value for key, value in json.loads(record).items()}
-            except (ValueError, AttributeError):
-                raise UserError(f"{name}, line {line}: each line must hold one JSON object.") from None
-
-
-def _csv_rows(text: str, name: str, image_columns: tuple[str, ...]) -> Rows:
-    """The header is the first line that, under some delimiter, names the image column."""
-    lines = io.StringIO(text, newline="").readlines()
-    for start, line in enumerate(islice(lines, 50)):
-        readings = {
-            mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"
-        }
-        marks = [mark for mark, cells in readings.items() if set(map(_plain, cells)) & set(image_columns)]
-        if marks:
-            return _records(lines, start, marks[0], name)
-    raise UserError(
-        f"{name} has no header line with a column {' or '.join(image_columns[:3])}. "
-        "Add one, or name yours with --column image=HEADER."
-    )
-
-
-def _records(lines: list[str], start: int, delimiter: str, name: str) -> Rows:
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = [_plain(cell) for cell in next(reader)]
-        if repeated := [cell for cell in header if cell and header.count(cell) > 1]:
-            raise csv.Error(f"two columns are called {repeated[0]!r}")
-        width = max(column for column, cell in enumerate(header, 1) if cell)
-        for cells in reader:
-            if any(cell.strip() for cell in cells[width:]):
-                raise csv.Error(
-                    f"there are more cells than headers; put text that holds {delimiter!r} in quotes"
-                )
-            if any(cell.strip() for cell in cells) and [_plain(cell) for cell in cells] != header:
-                yield start + reader.line_num, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise UserError(f"{name}, line {start + reader.line_num}: {error}.") from None

@@ -1,1 +1,1 @@
-"""The endless, resumable stream of batches that the DataModules share."""
+"""The endless, resumable stream: the order of samples, batches, and the processes that load them."""

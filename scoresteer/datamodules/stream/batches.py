@@ -2,37 +2,60 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypedDict, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from scoresteer.datamodules.samples.unreadable import Budget
+from scoresteer.datamodules.samples.arrays import Arrays
+from scoresteer.datamodules.samples.unreadable import Budget, Causes
 from scoresteer.datamodules.stream.order import samples_at
 from scoresteer.datamodules.stream.workers import prefetch
 from scoresteer.diffusion.randomness import Randomness
 
-Batch = dict[str, Any]
+
+class Batch(TypedDict, total=False):
+    """B samples on their way to the device. Only the parts that the model needs are present."""
+
+    index: Tensor  # (B,) int64: the samples' numbers in their split.
+    position: Tensor  # (B,) int64: their places in the stream. Only training batches have it.
+    image: Tensor  # (B, C, H, W) uint8
+    latent: Tensor  # (B, 2, C, h, w) float16: the posterior's mean and standard deviation.
+    sample: Tensor  # (B, ...) float32: standardised arrays.
+    label: Tensor  # (B,) int64, with -1 for none.
+    vector: Tensor  # (B, D) float32, with NaN for none.
+    text: Tensor  # (B, L, D) float16, padded with NaN.
+    caption: list[str]
+    control: Tensor  # (B, C, H, W) uint8
+    prompt_image: Tensor  # (B, C, H, W) uint8
+    unreadable: Causes  # A worker's report of the samples that it skipped. `Stream` takes it out.
 
 
 class Samples(Protocol):
-    """Random access to one split, as `Reader` gives it."""
+    """Random access to one split."""
 
     @property
     def count(self) -> int: ...
 
-    def read(self, samples: np.ndarray) -> tuple[dict[str, Any], dict[str, str]]: ...
+    def read(self, samples: np.ndarray) -> tuple[Arrays, Causes]:
+        """Return these samples, and the causes of any that were replaced. `index` says which were read."""
 
 
-def tensors(arrays: dict[str, np.ndarray]) -> Batch:
-    return {role: v.tolist() if role == "caption" else torch.from_numpy(v) for role, v in arrays.items()}
+def to_batch(arrays: Arrays) -> Batch:
+    """Return the arrays as tensors that share their memory, and the captions as a list."""
+    parts = {
+        role: array.tolist() if role == "caption" else torch.from_numpy(array)
+        for role, array in arrays.items()
+    }
+    return cast(Batch, parts)
 
 
 @dataclass(frozen=True)
 class TrainingBatches:
     """Micro-batch m of rank r among W holds the stream's positions (m W + r) size + [0, size)."""
 
-    reader: Samples
+    samples: Samples
     size: int
     rank: int
     ranks: int
@@ -41,7 +64,7 @@ class TrainingBatches:
 
     def __call__(self, number: int) -> Batch:
         positions = (number * self.ranks + self.rank) * self.size + np.arange(self.size)
-        arrays, causes = self.reader.read(samples_at(positions, self.reader.count, self.seed))
+        arrays, causes = self.samples.read(samples_at(positions, self.samples.count, self.seed))
         arrays["position"] = positions
         flipped = np.zeros(self.size, bool)
         if self.flip:
@@ -49,42 +72,47 @@ class TrainingBatches:
             flipped = (random.uniform() < 0.5).numpy()
             for role in arrays.keys() & {"image", "control"}:
                 arrays[role][flipped] = arrays[role][flipped, :, :, ::-1]
-        if "latent" in arrays:
+        if "latent" in arrays:  # The second view is of the mirror image.
             arrays["latent"] = arrays["latent"][np.arange(self.size), flipped.astype(int)]
-        return tensors(arrays) | {"bad": causes}
+        batch = to_batch(arrays)
+        batch["unreadable"] = causes
+        return batch
 
 
 @dataclass(frozen=True)
 class ValidationBatches:
-    """The samples from `start`, short of `end`, less the bad ones. `classes` maps labels to training's."""
+    """A batch holds up to `size` samples from `start`, short of `end`, less the unreadable ones."""
 
-    reader: Samples
+    samples: Samples
     size: int
     end: int
-    classes: np.ndarray
+    training_labels: np.ndarray  # Training's index for each held-out class, and -1 last.
 
     def __call__(self, start: int) -> Batch:
-        samples = np.arange(start, min(start + self.size, self.end))
-        arrays, causes = self.reader.read(samples)
-        arrays = {role: values[arrays["index"] == samples] for role, values in arrays.items()}
-        arrays["label"] = self.classes[arrays["label"]]
+        wanted = np.arange(start, min(start + self.size, self.end))
+        arrays, causes = self.samples.read(wanted)
+        not_replaced = arrays["index"] == wanted
+        arrays = {role: array[not_replaced] for role, array in arrays.items()}
+        arrays["label"] = self.training_labels[arrays["label"]]
         if "latent" in arrays:
             arrays["latent"] = arrays["latent"][:, 0]
-        return tensors(arrays) | {"bad": causes}
+        batch = to_batch(arrays)
+        batch["unreadable"] = causes
+        return batch
 
 
 @dataclass
 class Stream:
-    """Not a DataLoader, so Lightning adds no sampler. `tasks` is asked anew by each iteration."""
+    """The batches that a Trainer iterates over. It is not a DataLoader, so Lightning adds no sampler."""
 
-    batches: Callable[[int], Batch]
-    tasks: Callable[[], range]
+    load: Callable[[int], Batch]
+    numbers: Callable[[], range]  # What to `load`. Each iteration asks anew, so that a run can resume.
     workers: int
-    pin: bool
+    pin_memory: bool
     budget: Budget
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in prefetch(self.batches, self.tasks(), self.workers, self.pin):
-            self.budget.spend(batch.pop("bad"))
+        for batch in prefetch(self.load, self.numbers(), self.workers, self.pin_memory):
+            self.budget.spend(batch.pop("unreadable"))
             if len(batch["index"]):
                 yield batch

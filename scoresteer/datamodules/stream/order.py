@@ -18,19 +18,22 @@ LANES = 1024
 
 @lru_cache(maxsize=8)
 def _lanes(seed: int, epoch: int, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each lane's start, length and phase. The longer lanes come first, to fill the last partial turn."""
+    """Return each lane's start, length and phase. The longer lanes come first, to fill the last turn."""
     lanes = min(LANES, count)
     random = Randomness.of(seed, torch.arange(lanes)).fork("data.order", epoch)
-    place, phase, origin = (random.fork(name).keys.numpy() for name in ("place", "phase", "origin"))
-    length = count // lanes + (np.arange(lanes) < count % lanes)
-    stored = place.argsort(kind="stable")
+    place = random.fork("place").keys.numpy()
+    phase = random.fork("phase").keys.numpy()
+    origin = random.fork("origin").keys.numpy()[0] % count
+    length = np.full(lanes, count // lanes)
+    length[: count % lanes] += 1
+    stored = place.argsort(kind="stable")  # The lanes in the order in which they lie in the data.
     start = np.empty(lanes, np.int64)
     start[stored] = length[stored].cumsum() - length[stored]
-    return start + origin[0] % count, length, phase % length
+    return start + origin, length, phase % length
 
 
 def samples_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """The sample at each position. Positions e * count to (e + 1) * count - 1 hold every sample once."""
+    """Return the sample at each position. Each epoch of `count` positions holds every sample once."""
     epochs, within = np.divmod(positions, count)
     samples = np.empty_like(positions)
     for epoch in np.unique(epochs).tolist():

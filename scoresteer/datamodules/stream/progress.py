@@ -7,19 +7,22 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from scoresteer.terminal import console
 
+_REDRAW_SECONDS = 0.2
+
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function that advances the bar. It draws with no thread, so that workers can be forked."""
+    """Yield the function that advances the bar. It draws with no thread, so that workers can be forked."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
-        task, drawn = bar.add_task(description, total=total), 0.0
+        task = bar.add_task(description, total=total)
+        drawn_at = 0.0
 
         def advance(steps: int) -> None:
-            nonlocal drawn
+            nonlocal drawn_at
             bar.advance(task, steps)
-            if bar.get_time() > drawn + 0.2:
+            if bar.get_time() > drawn_at + _REDRAW_SECONDS:
                 bar.refresh()
-                drawn = bar.get_time()
+                drawn_at = bar.get_time()
 
         yield advance

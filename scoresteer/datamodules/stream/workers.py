@@ -4,48 +4,69 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from scoresteer.errors import UserError
 
 T = TypeVar("T")
-_GUARDED = hasattr(signal, "sigtimedwait")  # Linux, and so every SLURM cluster.
+MAX_WORKERS = 16  # Unless the user asks for more.
+_CAN_GUARD = hasattr(signal, "sigtimedwait")  # Linux, and so every SLURM cluster.
+_PIPED_BYTES = 2**19  # Below this, shared memory costs more to set up than a copy through the pipe.
 
 
-class _Parcel(dict):
-    """Arrives as a plain dict. Its small tensors go through the pipe: shared memory costs more to set up."""
+class _PipedDict(dict[str, object]):
+    """A worker's result whose small tensors go through the pipe. It arrives as a plain dict."""
 
-    def __reduce__(self) -> tuple:
-        small = {k: v.numpy() for k, v in self.items() if isinstance(v, torch.Tensor) and v.nbytes < 2**19}
-        return _unpack, (small, {key: value for key, value in self.items() if key not in small})
+    def __reduce__(self) -> tuple[object, ...]:
+        small = {
+            key: value.numpy()
+            for key, value in self.items()
+            if isinstance(value, torch.Tensor) and value.nbytes < _PIPED_BYTES
+        }
+        rest = {key: value for key, value in self.items() if key not in small}
+        return _rebuild_dict, (small, rest)
 
 
-def _unpack(small: dict, rest: dict) -> dict:
+def _rebuild_dict(small: dict[str, np.ndarray], rest: dict[str, object]) -> dict[str, object]:
     return rest | {key: torch.from_numpy(array) for key, array in small.items()}
 
 
-class _Calls(Dataset):
-    def __init__(self, function: Callable[[int], Any]) -> None:
+class _Calls(Dataset[object]):
+    """A dataset whose item is the result of a function."""
+
+    def __init__(self, function: Callable[[int], object]) -> None:
         self.function = function
 
-    def __getitem__(self, task: int) -> Any:
+    def __getitem__(self, task: int) -> object:
         try:
             result = self.function(task)
-            return _Parcel(result) if isinstance(result, dict) and get_worker_info() else result
         except UserError as error:  # As a value: torch would add the worker's traceback to the message.
             return UserError(str(error))
+        return _PipedDict(result) if isinstance(result, dict) and get_worker_info() else result
 
 
 def _unchanged(result: T) -> T:
     return result
 
 
-def _guard(parent: int, _worker: int) -> None:
-    """Swallow the signals that the worker was forked with blocked, bar the parent's own order to end."""
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Block a job's signals meanwhile. Workers that are forked inherit this, and keep it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _end_with_parent(parent: int, _worker: int) -> None:
+    """End this worker when its parent dies or sends SIGTERM, and swallow anyone else's signals."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -57,27 +78,24 @@ def _guard(parent: int, _worker: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def prefetch(function: Callable[[int], T], tasks: range, workers: int, pin: bool = False) -> Iterator[T]:
-    """`function` of each task, in order, computed ahead by `workers` processes (0: by this one)."""
-    guarded = _GUARDED and workers > 0
+def prefetch(
+    function: Callable[[int], T], tasks: range, workers: int, pin_memory: bool = False
+) -> Iterator[T]:
+    """Yield `function` of each task, in order, computed ahead by `workers` processes (0: by this one)."""
+    guarded = _CAN_GUARD and workers > 0
     loader = DataLoader(
         _Calls(function),
         batch_size=None,
         sampler=tasks,
         num_workers=workers,
         collate_fn=_unchanged,
-        pin_memory=pin,
-        worker_init_fn=partial(_guard, os.getpid()) if guarded else None,
+        pin_memory=pin_memory,
+        worker_init_fn=partial(_end_with_parent, os.getpid()) if guarded else None,
         multiprocessing_context="fork" if guarded else None,
         generator=torch.Generator(),  # Else starting a loader would draw from the global generator.
     )
-    if guarded:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
-    try:
+    with _signals_blocked() if guarded else nullcontext():
         results = iter(loader)
-    finally:
-        if guarded:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:
         for result in results:
             if isinstance(result, UserError):

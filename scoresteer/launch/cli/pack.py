@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from scoresteer.errors import UserError
-from scoresteer.launch.cli.options import Json, given, option
-from scoresteer.settings.data import Packing
+from scoresteer.launch.cli.options import Json, option
+from scoresteer.settings.data import PACKING_DEFAULTS, Packing
 from scoresteer.terminal import printable
 
 
@@ -15,35 +15,52 @@ def pack(
     source: Annotated[Path, typer.Argument(help="A folder, zip, tar, CSV, TSV, JSONL, IDX or NumPy file.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder for the shards.")],
     size: Annotated[str | None, option(Packing, "size")] = None,
-    validation: Annotated[float | None, option(Packing, "validation")] = None,
+    validation: Annotated[float, option(Packing, "validation")] = PACKING_DEFAULTS.validation,
     classes: Annotated[Path | None, option(Packing, "classes")] = None,
     column: Annotated[list[str] | None, typer.Option(help="PART=HEADER, such as label=breed.")] = None,
     autoencoder: Annotated[str | None, option(Packing, "autoencoder")] = None,
-    flip: Annotated[bool, option(Packing, "flip")] = False,
+    flip: Annotated[bool, option(Packing, "flip")] = PACKING_DEFAULTS.flip,
     text_encoder: Annotated[str | None, option(Packing, "text_encoder")] = None,
-    text_length: Annotated[int | None, option(Packing, "text_length")] = None,
-    lossless: Annotated[bool, option(Packing, "lossless")] = True,
-    shard_mb: Annotated[float | None, option(Packing, "shard_mb")] = None,
+    text_length: Annotated[int, option(Packing, "text_length")] = PACKING_DEFAULTS.text_length,
+    lossless: Annotated[bool, option(Packing, "lossless")] = PACKING_DEFAULTS.lossless,
+    shard_mb: Annotated[float, option(Packing, "shard_mb")] = PACKING_DEFAULTS.shard_mb,
     max_bad: Annotated[int | None, option(Packing, "max_bad")] = None,
     workers: Annotated[int | None, option(Packing, "workers")] = None,
-    seed: Annotated[int | None, option(Packing, "seed")] = None,
+    seed: Annotated[int, option(Packing, "seed")] = PACKING_DEFAULTS.seed,
     json: Json = False,
 ) -> None:
     """Pack images, with any labels, captions, vectors and control images, into WebDataset shards."""
-    settings = given(Packing, locals())
-    if any("=" not in pair for pair in column or ()):
-        raise UserError("--column takes PART=HEADER, such as --column label=breed.")
-    settings["columns"] = dict(pair.split("=", 1) for pair in column or ())
+    columns = _parse_columns(column or [])
 
     from scoresteer.datamodules.pack import packing
 
-    manifest = packing.pack(source, out, **settings)
+    result = packing.pack(
+        source,
+        out,
+        size=size,
+        validation=validation,
+        classes=classes,
+        columns=columns,
+        autoencoder=autoencoder,
+        flip=flip,
+        text_encoder=text_encoder,
+        text_length=text_length,
+        lossless=lossless,
+        shard_mb=shard_mb,
+        max_bad=max_bad,
+        workers=workers,
+        seed=seed,
+    )
     if json:
-        print(manifest.model_dump_json(indent=2))
+        print(result.model_dump_json(indent=2))
         return
-    counts = " and ".join(f"{split.count:,} {name}" for name, split in manifest.splits.items())
-    size = "x".join(map(str, manifest.size)) if manifest.size else "mixed sizes (set data.size to train)"
     folder = printable(str(out))
-    print(f"Packed {counts} samples of {size}, in {len(manifest.classes)} classes, into {folder}.")
-    if manifest.skipped:
-        print(f"Skipped {len(manifest.skipped)} unreadable samples; {folder}/manifest.json lists them.")
+    print(f"Packed {result.summary()}, into {folder}.")
+    if result.skipped:
+        print(f"Skipped {len(result.skipped)} unreadable samples; {folder}/manifest.json lists them.")
+
+
+def _parse_columns(pairs: list[str]) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs):
+        raise UserError("--column takes PART=HEADER, such as --column label=breed.")
+    return dict(pair.split("=", 1) for pair in pairs)

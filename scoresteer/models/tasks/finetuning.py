@@ -28,10 +28,6 @@ if TYPE_CHECKING:
     from scoresteer.steering.sweep import Sweep
 
 
-class _PromptsInfo(Signature):
-    fingerprint: str
-
-
 class FinetuningTask(LoRATask):
     """A LoRA, or every weight, trained on the model's own samples and watched for reward hacking."""
 
@@ -99,7 +95,6 @@ class FinetuningTask(LoRATask):
 
     def _prompts(self) -> Prompts:
         """Return the DataModule of a config that names a file of prompts, or no data at all."""
-        from scoresteer.cache import key_of
         from scoresteer.datamodules.prompts import Prompts, read_prompts
 
         base = self.network_base
@@ -117,7 +112,7 @@ class FinetuningTask(LoRATask):
             except UserError as error:
                 raise UserError(f"{path}: {error}") from None
         data = Prompts(words, self.data_settings.batch_size, self.config.seed)
-        data.info = _PromptsInfo(**self.base_signature.model_dump(), fingerprint=key_of(*words))
+        data.describe(self.base_signature)
         return data
 
     def adapter(self, data: Signature) -> Adapter:

@@ -1,5 +1,6 @@
 """Shards behind a URL, fetched by range into a bounded cache that a node's processes share."""
 
+import math
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,38 +11,47 @@ from filelock import FileLock
 from fsspec import AbstractFileSystem
 
 from scoresteer import cache
-from scoresteer.cache import key_of
-from scoresteer.datamodules.shards.locations import is_remote, shown
+from scoresteer.datamodules.shards.files import THREADS
+from scoresteer.datamodules.shards.local_storage import Span, truncated
+from scoresteer.datamodules.shards.locations import shown
 from scoresteer.datamodules.shards.manifest import Shard
-from scoresteer.datamodules.shards.remote import THREADS
 from scoresteer.datamodules.shards.requests import CutShort, request
-from scoresteer.datamodules.shards.storage import LocalStorage, Span, truncated
 from scoresteer.datamodules.stream.order import LANES
 from scoresteer.errors import UserError
-from scoresteer.files import atomic, cache_dir
+from scoresteer.files import cache_dir, write_bytes
 
 # A page is stored as blocks with a checksum each, so that a small read checks little more than it takes.
 BLOCK = 4096
 STORED_BLOCK = BLOCK + cache.SEAL_BYTES
+_LOCKS = 256  # Pages share this many lock files.
+_FILL_AFTER_EVICTION = 0.8
 
 
 class RemoteStorage:
-    """Pages are small enough that the one under every lane fits in the cache. The oldest are evicted."""
+    """Reads shards through a cache of at most `bound` bytes, from which the oldest pages are evicted.
+
+    Pages are small enough that the one under every lane of the stream fits in the cache.
+    """
 
     def __init__(self, shards: Sequence[Shard], bound: int) -> None:
         self.shards = shards
         self.bound = bound
         self.page = min(max(bound // (4 * LANES), 2**16), 2**22)
         self.folder = cache_dir("pages")
-        self._keys = [key_of(shard, self.page) for shard in shards]
+        self._keys = [cache.key_of(shard, self.page) for shard in shards]
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
         """Return the bytes of each (shard, offset, size). Each page that is not cached gets a thread."""
         members = {span: self._span(span, fetch=False) for span in spans}
-        missing = {(s[0], s[1] // self.page): s for s, member in members.items() if member is None}.values()
+        missing = [span for span, member in members.items() if member is None]
+        one_for_each_page = {(shard, at // self.page): (shard, at, size) for shard, at, size in missing}
+        fetched = list(one_for_each_page.values())
         with ThreadPoolExecutor(THREADS) as pool:
-            members.update(zip(missing, pool.map(self._span, missing), strict=True))
-        return [members[span] or self._span(span) or b"" for span in spans]
+            members.update(zip(fetched, pool.map(self._span, fetched), strict=True))
+        for span in missing:
+            if members[span] is None:  # Its page has just been fetched for another span.
+                members[span] = self._span(span)
+        return [members[span] or b"" for span in spans]
 
     def forget(self, shard: int) -> None:
         """Drop the shard's pages, which may be of a file that took its place."""
@@ -49,6 +59,7 @@ class RemoteStorage:
             path.unlink(missing_ok=True)
 
     def _span(self, span: Span, fetch: bool = True) -> bytes | None:
+        """Return the span's bytes. Without `fetch`, return None if any of its pages is not cached."""
         shard, at, size = span
         if at + size > self.shards[shard].bytes:
             raise truncated(self.shards[shard].name)
@@ -60,9 +71,10 @@ class RemoteStorage:
             if part is None:
                 if not fetch:
                     return None
-                with FileLock(self.folder / f"{(shard * 31 + page) % 256}.lock"):
-                    part = self._cached(shard, page, start, length)
-                    part = part or self._fetch(shard, page)[start : start + length]
+                with FileLock(self.folder / f"{(shard * 31 + page) % _LOCKS}.lock"):
+                    part = self._cached(shard, page, start, length)  # Another process may have fetched it.
+                    if part is None:
+                        part = self._fetch(shard, page)[start : start + length]
             parts.append(part)
             at += length
             size -= length
@@ -74,9 +86,9 @@ class RemoteStorage:
     def _cached(self, shard: int, page: int, start: int, length: int) -> bytes | None:
         """Return part of a page, or None if it is absent, cut or damaged."""
         first, skipped = divmod(start, BLOCK)
-        count = -(-(skipped + length) // BLOCK)
+        count = math.ceil((skipped + length) / BLOCK)
         try:
-            with self._path(shard, page).open("rb", 0) as file:
+            with self._path(shard, page).open("rb", buffering=0) as file:
                 stored = os.pread(file.fileno(), count * STORED_BLOCK, first * STORED_BLOCK)
         except OSError:  # Evicted; on NFS, perhaps while it was open.
             return None
@@ -85,6 +97,7 @@ class RemoteStorage:
         return data[skipped : skipped + length] if len(data) >= skipped + length else None
 
     def _fetch(self, shard: int, page: int) -> bytes:
+        """Download a page into the cache, and return it."""
         name = self.shards[shard].name
         total = self.shards[shard].bytes
         start = page * self.page
@@ -102,7 +115,7 @@ class RemoteStorage:
             return data
         # The server ignores ranges. Each shard then comes whole, which is bearable only if it comes once.
         needed = sum(shard.bytes for shard in self.shards)
-        if needed > 0.8 * self.bound:
+        if needed > _FILL_AFTER_EVICTION * self.bound:
             raise UserError(
                 f"The server of {shown(name)} ignores range requests, so the cache must hold every shard. "
                 f"Use another server, or set data.cache_gb to at least {needed / 0.79e9:.3g}."
@@ -114,8 +127,7 @@ class RemoteStorage:
         pages = [b"".join(map(cache.sealed, _cut(page, BLOCK))) for page in _cut(data, self.page)]
         self._make_room(sum(map(len, pages)))
         for page, stored in enumerate(pages, first):
-            with atomic(self._path(shard, page)) as file:
-                file.write(stored)
+            write_bytes(self._path(shard, page), stored)
 
     def _make_room(self, size: int) -> None:
         """Enter `size` more bytes in the ledger. Without a sound ledger, the pages are counted again."""
@@ -123,7 +135,7 @@ class RemoteStorage:
         with FileLock(self.folder / "used.lock"):
             used = int(cache.read(ledger) or self.bound)
             if used + size > self.bound:
-                used = self._evict(0.8 * self.bound - size)
+                used = self._evict(_FILL_AFTER_EVICTION * self.bound - size)
             ledger.write_bytes(cache.sealed(b"%d" % (used + size)))
 
     def _evict(self, target: float) -> int:
@@ -144,7 +156,3 @@ class RemoteStorage:
 
 def _cut(data: bytes, size: int) -> list[bytes]:
     return [data[at : at + size] for at in range(0, len(data), size)]
-
-
-def open_storage(shards: Sequence[Shard], cache_gb: float) -> LocalStorage | RemoteStorage:
-    return RemoteStorage(shards, int(cache_gb * 1e9)) if is_remote(shards[0].name) else LocalStorage(shards)

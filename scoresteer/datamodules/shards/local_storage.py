@@ -26,30 +26,33 @@ class LocalStorage:
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
-        self._open: dict[int, int] = {}
-        self._most = max(1, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 2048))
-        weakref.finalize(self, _close, self._open)
+        self._descriptors: dict[int, int] = {}
+        process_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._max_open = max(1, min(process_limit // 4, 2048))
+        weakref.finalize(self, _close, self._descriptors)
 
-    def __reduce__(self) -> tuple:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.shards,)
 
-    def _descriptor(self, shard: int) -> int:
-        if len(self._open) >= self._most:  # The newest goes: lanes are cyclic, so the oldest is needed next.
-            os.close(self._open.popitem()[1])
-        self._open[shard] = os.open(self.shards[shard].name, os.O_RDONLY)
-        return self._open[shard]
+    def _open(self, shard: int) -> int:
+        if len(self._descriptors) >= self._max_open:
+            # The newest goes: lanes are cyclic, so the oldest is needed next.
+            os.close(self._descriptors.popitem()[1])
+        self._descriptors[shard] = os.open(self.shards[shard].name, os.O_RDONLY)
+        return self._descriptors[shard]
 
     def forget(self, shard: int) -> None:
         """Close the shard, so that the next read is of the file that has its name then."""
-        if shard in self._open:
-            os.close(self._open.pop(shard))
+        if shard in self._descriptors:
+            os.close(self._descriptors.pop(shard))
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
-        """The bytes of each (shard, offset, size)."""
+        """Return the bytes of each (shard, offset, size)."""
         members = []
         for shard, at, size in spans:
             try:
-                member = os.pread(self._open.get(shard) or self._descriptor(shard), size, at)
+                descriptor = self._descriptors[shard] if shard in self._descriptors else self._open(shard)
+                member = os.pread(descriptor, size, at)
             except OSError as error:
                 raise UserError(f"Cannot read {shown(self.shards[shard].name)}: {error.strerror}.") from None
             if len(member) < size:

@@ -66,10 +66,10 @@ def read_beside(shard: str, name: str) -> bytes | None:
 def describe(locations: Sequence[str]) -> list[Found]:
     """Return the size and the times of each file."""
     with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(lambda location: request(location, partial(_found, location)), locations))
+        return list(pool.map(lambda location: request(location, partial(_describe_one, location)), locations))
 
 
-def _found(location: str, files: AbstractFileSystem) -> Found:
+def _describe_one(location: str, files: AbstractFileSystem) -> Found:
     if not is_remote(location):
         status = Path(location).stat()
         return Found(location, status.st_size, str(status.st_mtime_ns), status.st_ctime)
@@ -80,7 +80,8 @@ def _found(location: str, files: AbstractFileSystem) -> Found:
     modified = info.get("LastModified") or info.get("mtime")
     with suppress(KeyError, ValueError):
         modified = parsedate_to_datetime(info["Last-Modified"])
-    return Found(location, info["size"], stamp, modified.timestamp() if isinstance(modified, datetime) else 0)
+    changed = modified.timestamp() if isinstance(modified, datetime) else 0
+    return Found(location, info["size"], stamp, changed)
 
 
 def heads(shards: Sequence[Found]) -> list[str]:
@@ -96,7 +97,10 @@ def _head(shard: Found, files: AbstractFileSystem) -> str:
         headers = {**files.kwargs.get("headers", {}), "Range": f"bytes=0-{size - 1}"}
         data = b""
         with files.open(shard.name, block_size=0, size=shard.bytes, headers=headers) as file:
-            while len(data) < size and (part := file.read(size - len(data))):
+            while len(data) < size:
+                part = file.read(size - len(data))
+                if not part:
+                    break
                 data += part
     else:
         data = files.cat_file(shard.name, start=0, end=size) if size else b""
@@ -116,16 +120,16 @@ def files_under(folder: str, depth: int) -> list[str]:
 def _walk(folder: str, depth: float) -> list[str]:
     names = []
     for entry in request(folder, lambda files: files.ls(folder, detail=True)):
-        name = _full(folder, entry["name"]).rstrip("/")
+        name = _full_url(folder, entry["name"]).rstrip("/")
         if entry["type"] != "directory":
             names.append(name)
-        elif depth > 1 and name != _full(folder, folder):
+        elif depth > 1 and name != _full_url(folder, folder):
             with suppress(Absent):  # A dead link in a server's listing.
                 names += _walk(name, depth - 1)
     return names
 
 
-def _full(location: str, name: str) -> str:
+def _full_url(location: str, name: str) -> str:
     """Return `name` as a URL, in the one spelling that the file system of `location` has for it."""
     files = filesystem(location)
     return files.unstrip_protocol(files._strip_protocol(name))
@@ -137,5 +141,5 @@ def glob(pattern: str) -> list[str]:
         return request(pattern, lambda files: files.glob(pattern))
     folder = re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
     depth = math.inf if "**" in pattern else pattern[len(folder) :].count("/")
-    matches = re.compile(glob_translate(_full(pattern, pattern))).match
+    matches = re.compile(glob_translate(_full_url(pattern, pattern))).match
     return [name for name in _walk(folder, depth) if matches(name)]
