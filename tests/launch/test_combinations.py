@@ -131,6 +131,14 @@ def draw(tmp_path):
     return draw
 
 
+def export_of(run):
+    """Return the run's export, which is written once. It opens sooner than a checkpoint does."""
+    export = run.path.with_name(f"{run.path.name}-export")
+    if not export.exists():
+        cli("export", run.path, "--out", export, *LAST)
+    return export
+
+
 def figures(run):
     """Return the distance, agreement and adherence of the run's one evaluated cell."""
     [result] = run.results()
@@ -145,14 +153,14 @@ def flat(state):
 @pytest.mark.parametrize(("task", "base"), CASES)
 def test_training_moves_every_weight_of_its_own_and_each_ema_follows(task, base, run_of):
     run = run_of(task, base)
-    history = [checkpoints.read(path)["weights"] for path in run.checkpoints().values()]
+    states = [checkpoints.read(path) for path in run.checkpoints().values()]
+    history = [state["weights"] for state in states]
     assert len(history) == STEPS
     unmoved = [name for name, first in history[0].items() if torch.equal(first, history[-1][name])]
     assert unmoved == (["offset"] if task == "learned-h" else [])  # the first batch sets it for good
 
     # The power-function EMA of Karras et al. (2024), with the exponents of these lengths.
-    state = final_state(run)
-    emas = {0.25: state["ema"], **state["averages"]}
+    emas = {0.25: states[-1]["ema"], **states[-1]["averages"]}
     for length, gamma in {0.25: 0.7198, 0.2: 1.8262, 0.15: 3.5579}.items():
         shares = (torch.arange(STEPS + 1) / STEPS).pow(gamma + 1).diff()
         expected = shares @ torch.stack([flat(weights) for weights in history])
@@ -165,8 +173,7 @@ def test_the_export_gives_the_figures_of_training_and_the_samples_of_the_run(
 ):
     """The export gets its base from the disk, so the figures also differ if training changed the base."""
     run = run_of(task, base)
-    export = tmp_path / "export"
-    cli("export", run.path, "--out", export, *LAST)
+    export = export_of(run)
     loaded = ss.load(export, device="cpu").state_dict()
     ema = final_state(run)["ema"]
     torch.testing.assert_close({name: loaded[name] for name in ema}, ema, rtol=0, atol=0)
@@ -178,19 +185,19 @@ def test_the_export_gives_the_figures_of_training_and_the_samples_of_the_run(
 
 @pytest.mark.parametrize(("task", "base"), CASES)
 def test_the_scale_the_condition_and_the_adapter_each_change_the_samples(task, base, run_of, draw):
-    run = run_of(task, base)
+    model = export_of(run_of(task, base))
     # The pretrained base is unconditional, and these tasks teach it no labels.
     takes_labels = base != "diffusers" or task in ("classifier", "predictor", "lora", "adapter")
     label = ["--label", 0] if takes_labels else []
-    usual = draw(run, task, *label)
+    usual = draw(model, task, *label)
     if takes_labels:
-        assert draw(run, task, "--label", 2) != usual
+        assert draw(model, task, "--label", 2) != usual
     if task in IMAGE_OPTIONS:
-        assert draw(run, task, *label, stripes=6) != usual
+        assert draw(model, task, *label, stripes=6) != usual
     if takes_labels or task not in TUNING:
-        assert draw(run, task, *label, "--scale", 50) != usual
+        assert draw(model, task, *label, "--scale", 50) != usual
     if task != "dsm" and task not in GUIDES:
-        assert draw(run, task, *label, "--strength", 0) != usual
+        assert draw(model, task, *label, "--strength", 0) != usual
 
 
 # A learned h also chooses among starting points, so it draws other noise than its base.
@@ -233,16 +240,14 @@ def assert_same_training(two, one):
     torch.testing.assert_close(found, momenta, rtol=1e-2, atol=1e-3 * size)
 
     # Adam turns the rounding in a gradient of zero into a whole step, so single weights cannot be compared.
-    found, wanted = (
-        {"weights": state["weights"], "ema": state["ema"], **state["averages"]}
-        for state in map(final_state, (two, one))
-    )
+    states = [final_state(two), final_state(one)]
+    found, wanted = ({"weights": s["weights"], "ema": s["ema"], **s["averages"]} for s in states)
     assert found.keys() == wanted.keys() == {"weights", "ema", 0.15, 0.2}
     for part in wanted:
         error = (flat(found[part]) - flat(wanted[part])).norm()
         movement = (flat(wanted[part]) - flat(first["weights"])).norm()
         assert error < 0.005 * movement, part
-    torch.testing.assert_close(final_state(two)["objective"], final_state(one)["objective"])
+    torch.testing.assert_close(states[0]["objective"], states[1]["objective"])
 
 
 ON_TWO_RANKS = [
