@@ -1,7 +1,7 @@
 """How often an independent classifier agrees with the labels asked of an adapter's run, at each scale.
 
-The judge is a logistic regression on dinov2-small's embeddings of real training images. Its accuracy is
-measured on the run's held-out images. Each scale's samples are saved in RUN/judged, one class to a row.
+The classifier is a logistic regression on dinov2-small's embeddings of real training images. Its accuracy is
+measured on the run's held-out images. Each scale's samples are saved in RUN/labelled, one class to a row.
 """
 
 import argparse
@@ -19,20 +19,24 @@ from scoresteer.networks.vision import Vision
 from scoresteer.pixels import from_pixels, to_pixels
 from scoresteer.records.run import Run
 
-EXAMPLES, DECAY = 1000, 1e-2
+EXAMPLES = 1000
+DECAY = 1e-2
 
 
-class Judge:
+class LinearProbe:
+    """Maps images (B, C, H, W) in [-1, 1] to their classes."""
+
     def __init__(self, data):
         self.vision = Vision("facebook/dinov2-small")
-        path = cache_dir("judges") / f"dinov2-small-{data.info.fingerprint}.pt"
+        path = cache_dir("probes") / f"dinov2-small-{data.info.fingerprint}.pt"
         if not path.exists():
             images, labels = data.images(choose(data.info.count, EXAMPLES))
             held_out = map(data.on_after_batch_transfer, data.val_dataloader())
             tests = zip(*((self.embed(x), y["label"]) for x, y, _ in held_out), strict=True)
             torch.save((self.embed(from_pixels(images)), labels, *map(torch.cat, tests)), path)
         features, labels, tests, answers = torch.load(path)
-        self.mean, self.std = features.mean(0), features.std(0)
+        self.mean = features.mean(0)
+        self.std = features.std(0)
         self.weights = torch.zeros(features.shape[1], len(data.info.classes), requires_grad=True)
         optimizer = torch.optim.LBFGS([self.weights], max_iter=200, line_search_fn="strong_wolfe")
 
@@ -56,11 +60,11 @@ class Judge:
 
 
 def relative_error(share, count):
-    """The standard error of a share, over that share."""
+    """Return the standard error of a share, over that share."""
     return math.sqrt((1 - share) / max(1, share * count))
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("--scales", type=float, nargs="+", default=[8])
@@ -71,21 +75,27 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     data = ss.ShardDataModule(**Run(arguments.run).describe()["config"]["data"])
-    judge, model = Judge(data), ss.load(arguments.run, device="cpu")
+    probe = LinearProbe(data)
+    model = ss.load(arguments.run, device="cpu")
     labels = torch.arange(len(data.info.classes)).repeat_interleave(arguments.each)
-    print(f"The judge agrees with {judge.accuracy:.1%} of {data.info.validation_count} held-out images.")
+    print(f"The classifier agrees with {probe.accuracy:.1%} of {data.info.validation_count} held-out images.")
     for scale in arguments.scales:
         guided = ss.steering.CFG(model, scale, arguments.interval)
         samples = ss.sample(guided, len(labels), labels, arguments.steps, arguments.seed, arguments.sampler)
         images = to_pixels(model.decode(samples))
-        right = (judge(from_pixels(images)) == labels).view(-1, arguments.each)
+        right = (probe(from_pixels(images)) == labels).view(-1, arguments.each)
         sheet = images.unflatten(0, right.shape)
-        save_sheet(arguments.run / "judged" / f"scale-{scale:g}.png", sheet, torch.ones_like(right))
+        save_sheet(arguments.run / "labelled" / f"scale-{scale:g}.png", sheet, torch.ones_like(right))
         share = right.float().mean().item()
-        ratio, error = share / judge.accuracy, relative_error(share, len(labels))
-        both = math.hypot(error, relative_error(judge.accuracy, data.info.validation_count))
+        ratio = share / probe.accuracy
+        error = relative_error(share, len(labels))
+        both = math.hypot(error, relative_error(probe.accuracy, data.info.validation_count))
         print(
             f"scale {scale:g}: {share:.1%} ± {share * error:.1%} of {len(labels)}, "
             f"{ratio:.0%} ± {ratio * both:.0%} of the real rate"
         )
         print("  by class:", dict(zip(data.info.classes, right.sum(1).tolist(), strict=True)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 """LoRA training on google/ddpm-cifar10-32, beside a plain diffusers and peft loop: images/s and peak memory.
 
 Both sides adapt the same layers at rank 16, in float32, each in a process of its own. The plain loop takes
-its batches from memory; ours streams the bundled shards and keeps a weight average.
+its batches from memory; ours streams the bundled shards and keeps EMAs.
 """
 
 import argparse
@@ -15,13 +15,14 @@ from itertools import pairwise
 
 import torch
 
-from benchmarks import common
+from benchmarks.common import QUIET, report
 
 BASE = "google/ddpm-cifar10-32"
 WARMUP = 2
 
 
 def ours(batch, steps, layers):
+    """Return the time at which each step ended, and the layers that we adapt."""
     import pytorch_lightning as pl
 
     import scoresteer as ss
@@ -30,30 +31,31 @@ def ours(batch, steps, layers):
     from scoresteer.settings.data import BUNDLED, Data
 
     keep_freed_memory()  # as `scoresteer train` does
-    base, ends = ss.load(BASE), []
+    base = ss.load(BASE)
     lora = ss.adapters.LoRA(base)
     module = ss.Adaptation(ss.adapters.Adapted(base, lora), optimizer={"name": "adamw"})
+    ends = []
     clock = pl.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
-    silent = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
     data = open_data(Data(path=BUNDLED, batch_size=batch, size=32, channels=3, conditions=[]))
-    trainer = pl.Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, callbacks=[clock], **silent)
+    trainer = pl.Trainer(accelerator="cpu", max_steps=steps, limit_val_batches=0, callbacks=[clock], **QUIET)
     trainer.fit(module, data)
     return ends, lora.layers
 
 
 def theirs(batch, steps, layers):
+    """Return the same of the plain loop, on the given layers."""
     import diffusers
     import peft
 
     unet = diffusers.UNet2DModel.from_pretrained(BASE).requires_grad_(False)
-    scheduler, ends = diffusers.DDPMScheduler.from_pretrained(BASE), []
+    scheduler = diffusers.DDPMScheduler.from_pretrained(BASE)
     unet = peft.get_peft_model(unet, peft.LoraConfig(r=16, lora_alpha=16, target_modules=layers)).train()
     weights = [p for p in unet.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    ends = []
     for clean in torch.rand(steps, batch, 3, 32, 32) * 2 - 1:
-        noise, t = torch.randn_like(clean), torch.randint(1000, (batch,))
+        noise = torch.randn_like(clean)
+        t = torch.randint(1000, (batch,))
         torch.nn.functional.mse_loss(unet(scheduler.add_noise(clean, noise, t), t).sample, noise).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -71,18 +73,30 @@ def measure(arguments):
 
 
 def compare(repeats):
-    results, layers = {"ours": [], "theirs": []}, []
-    for side in [*results] * repeats:
-        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--side", side, "--layers", *layers]
-        results[side].append(result := json.loads(subprocess.check_output(command).splitlines()[-1]))
-        layers = result["layers"]
-        print(f"{side}: {result['rate']:.2f} images/s, peak {result['peak']:.0f} MB", flush=True)
+    results = {"ours": [], "theirs": []}
+    layers = []  # ours runs first, and names them
+    for _ in range(repeats):
+        for side in results:
+            command = [
+                sys.executable,
+                "-m",
+                __spec__.name,
+                *sys.argv[1:],
+                "--side",
+                side,
+                "--layers",
+                *layers,
+            ]
+            result = json.loads(subprocess.check_output(command).splitlines()[-1])
+            results[side].append(result)
+            layers = result["layers"]
+            print(f"{side}: {result['rate']:.2f} images/s, peak {result['peak']:.0f} MB", flush=True)
     for name, key in {"LoRA images/s": "rate", "LoRA peak memory": "peak"}.items():
         ratios = [a[key] / b[key] for a, b in zip(*results.values(), strict=True)]
-        common.report(f"{name} over diffusers + peft", ratios)
+        report(f"{name} over diffusers + peft", ratios)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--steps", type=int, default=5)
@@ -90,4 +104,11 @@ if __name__ == "__main__":
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--layers", nargs="*", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    measure(arguments) if arguments.side else compare(arguments.repeats)
+    if arguments.side:
+        measure(arguments)
+    else:
+        compare(arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()

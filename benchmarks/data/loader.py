@@ -17,17 +17,19 @@ from matplotlib.cbook import get_sample_data
 from PIL import Image
 from torchvision import transforms
 
-from scoresteer.datamodules.shard_datamodule import ShardDataModule
+import scoresteer as ss
 from scoresteer.datamodules.sources.opening import open_source
 
 BATCH = 64
 
 
 def photographs(count, width, height):
-    """JPEGs of random parts of a real photograph, which matplotlib ships."""
-    photo, random = Image.open(get_sample_data("grace_hopper.jpg")), np.random.default_rng(0)
+    """Yield JPEGs of random parts of a real photograph, which matplotlib ships."""
+    photo = Image.open(get_sample_data("grace_hopper.jpg"))
+    random = np.random.default_rng(0)
     for _ in range(count):
-        left, top = random.integers(12), random.integers(225)
+        left = random.integers(12)
+        top = random.integers(225)
         file = io.BytesIO()
         photo.crop((left, top, left + 500, top + 375)).resize((width, height)).save(file, "JPEG", quality=90)
         yield file.getvalue()
@@ -50,15 +52,16 @@ def theirs(folder, resize, workers):
 
 
 def ours(folder, resize, workers):
-    data = ShardDataModule(folder, batch_size=BATCH, size=resize, flip=True, workers=workers)
+    data = ss.ShardDataModule(folder, batch_size=BATCH, size=resize, flip=True, workers=workers)
     return map(data.on_after_batch_transfer, data.train_dataloader())
 
 
 def rate(batches, seconds):
-    """The first batches, which fill the buffers, are not timed."""
+    """Return the samples per second. The first batches, which fill the buffers, are not timed."""
     for _ in islice(batches, 6):
         pass
-    start, count = time.perf_counter(), 0
+    start = time.perf_counter()
+    count = 0
     while time.perf_counter() < start + seconds:
         count += len(next(batches)[0])
     return count / (time.perf_counter() - start)
@@ -69,8 +72,10 @@ def main():
     parser.add_argument("--tiny", help="a folder or archive of 32-pixel JPEGs to use, such as CIFAR-10")
     parser.add_argument("--seconds", type=float, default=4, help="for each measurement")
     options = parser.parse_args()
-    source = open_source(options.tiny) if options.tiny else None
-    tiny = [item.image.read() for item in source.items] if source else list(photographs(200, 32, 32))
+    if options.tiny:
+        tiny = [item.image.read() for item in open_source(options.tiny).items]
+    else:
+        tiny = list(photographs(200, 32, 32))
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SCORESTEER_CACHE"] = scratch
         photos = list(photographs(100, 500, 375))

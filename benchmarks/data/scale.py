@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from scoresteer.datamodules.pack.packing import pack
-from scoresteer.datamodules.shard_datamodule import ShardDataModule
+from scoresteer import ShardDataModule, pack
+
+COUNTS = (60_000, 600_000)
 
 
 def resident_mb():
@@ -21,7 +22,7 @@ def resident_mb():
 
 
 def first_batch_ms(folder, step, seed):
-    """From no DataModule to a batch. Each seed's order is new, so no call reuses another's."""
+    """Return the time from no DataModule to a batch. Each seed has its own order, so nothing is reused."""
     start = time.perf_counter()
     data = ShardDataModule(folder, seed=seed)
     data.trainer = SimpleNamespace(
@@ -36,7 +37,7 @@ def first_batch_ms(folder, step, seed):
 
 
 def stream(folder):
-    """In a fresh process: its memory after the imports and after a whole epoch, and the two jumps."""
+    """Return the memory after the imports and after an epoch, and the times to an early and a late batch."""
     before = resident_mb()
     data = ShardDataModule(folder)
     for batch in islice(data.train_dataloader(), data.info.count // data.settings.batch_size):
@@ -49,16 +50,12 @@ def stream(folder):
 def main():
     print("| samples | pack, s | memory, MB | of which after imports | step 0, ms | step 1,000,000, ms |")
     print("|---|---|---|---|---|---|")
-    for count in (60_000, 600_000):
+    for count in COUNTS:
         with tempfile.TemporaryDirectory() as scratch:
-            source, out, random = (
-                Path(scratch, "source.npz"),
-                Path(scratch, "shards"),
-                np.random.default_rng(0),
-            )
-            np.savez(
-                source, images=random.integers(256, size=(count, 28, 28), dtype="u1"), y=np.arange(count) % 10
-            )
+            source = Path(scratch, "source.npz")
+            out = Path(scratch, "shards")
+            images = np.random.default_rng(0).integers(256, size=(count, 28, 28), dtype="u1")
+            np.savez(source, images=images, y=np.arange(count) % 10)
             start = time.perf_counter()
             pack(source, out)
             seconds = time.perf_counter() - start

@@ -5,30 +5,23 @@ Both train the `demo` preset on the bundled Fashion-MNIST images. `key=value` ar
 
 import argparse
 import json
-import subprocess
-import sys
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import torch
 
+import scoresteer as ss
+from benchmarks.common import FASHION_CLASSES, scoresteer
 from scoresteer.datamodules.samples.images import read_image
 from scoresteer.datamodules.samples.labels import read_classes
-from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.datamodules.sources.arrays import read_idx
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
 from scoresteer.pixels import from_pixels
 
-ASSETS = Path(str(files("scoresteer") / "assets"))
-CLASSES = read_classes(ASSETS / "classes.txt")
+ASSETS = FASHION_CLASSES.parent
+CLASSES = read_classes(FASHION_CLASSES)
 TEMPLATES = ["a photo of a {}", "{}", "a {} on a black background", "product picture: {}", "this is a {}"]
 UNSEEN = "an image showing one {}"
-
-
-def scoresteer(*arguments):
-    command = [sys.executable, "-m", "scoresteer", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def pack(out, count, *options):
@@ -36,9 +29,7 @@ def pack(out, count, *options):
     labels = read_idx(ASSETS / "fashion-mnist-labels-idx1-ubyte.gz")[:count]
     captions = [TEMPLATES[n % len(TEMPLATES)].format(CLASSES[y].lower()) for n, y in enumerate(labels)]
     np.savez(out / "source.npz", images=images, labels=labels, captions=captions)
-    scoresteer(
-        "pack", out / "source.npz", "--out", out / "shards", "--classes", ASSETS / "classes.txt", *options
-    )
+    scoresteer("pack", out / "source.npz", "--out", out / "shards", "--classes", FASHION_CLASSES, *options)
 
 
 def train(out, *settings):
@@ -47,17 +38,18 @@ def train(out, *settings):
 
 
 def text(out, settings):
-    """The model never sees a label. The judge is a classifier trained on the real images."""
+    """The model never sees a label. A classifier of the real images checks its samples."""
     pack(out, 10_000, "--validation", 500, "--text-encoder", "sentence-transformers/all-MiniLM-L6-v2")
     train(out, "data.conditions=[text]", *settings)
-    data, judge = ShardDataModule(out / "shards", batch_size=500), SmallClassifier(1, len(CLASSES)).eval()
-    judge.load_state_dict(trained_weights(data, torch.device("cpu")))
+    data = ss.ShardDataModule(out / "shards", batch_size=500)
+    classifier = SmallClassifier(1, len(CLASSES)).eval()
+    classifier.load_state_dict(trained_weights(data, torch.device("cpu")))
 
     def agreement(x, labels):
-        return f"{(judge(x)[1].argmax(1) == labels).float().mean():.1%}"
+        return f"{(classifier(x)[1].argmax(1) == labels).float().mean():.1%}"
 
     [(x, condition, _)] = map(data.on_after_batch_transfer, data.val_dataloader())
-    print("The judge's accuracy on held-out real images:", agreement(x, condition["label"]))
+    print("The classifier's accuracy on held-out real images:", agreement(x, condition["label"]))
     for number, (template, scale) in enumerate([(TEMPLATES[0], 1), (TEMPLATES[0], 2), (UNSEEN, 2)]):
         prompts = [f"--prompt={template.format(name.lower())}" for name in CLASSES]
         folder = out / f"samples-{number}"
@@ -76,11 +68,16 @@ def latent(out, settings):
     print(json.dumps(result, indent=2))
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=["text", "latent"])
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     options.out.mkdir(parents=True)
-    {"text": text, "latent": latent}[options.check](options.out, options.settings)
+    check = text if options.check == "text" else latent
+    check(options.out, options.settings)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,32 +14,48 @@ from benchmarks.common import report
 from benchmarks.evaluation.common import DEVICE, SCALES, demo
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.requests import requests
+from scoresteer.networks.hardware import keep_freed_memory
 from scoresteer.settings.evaluation import Evaluation
+from scoresteer.steering.sweep import cfg_sweep
 
-N, STEPS = 800, 8
-opened, data = demo()
+N = 800
+STEPS = 8
+SEEDS = 10
 
 
-def both(seed):
+def both(model, data, seed):
+    """Return the search's share of the grid's samples, and whether it found the winner or a tie."""
     settings = Evaluation(n=N, steps=STEPS, scales=SCALES, features="classifier", seed=seed)
-    sweep, index, asked = opened.sweep(settings), torch.arange(N), []
+    sweep = cfg_sweep(model, settings)
     labels = requests(data, ("label",), N).labels
-    samples = {scale: sweep.generate(scale, index, labels) for scale in SCALES}
-
-    def generate(scale, index, condition):
-        asked[-1] += len(index)
-        return samples[scale][index]
+    samples = {scale: sweep.generate(scale, torch.arange(N), labels) for scale in SCALES}
 
     def run(search):
-        asked.append(0)
+        sizes = []
+
+        def generate(scale, index, condition):
+            sizes.append(len(index))
+            return samples[scale][index]
+
         grid = Grid(data, settings.model_copy(update={"search": search}), DEVICE)
         with tempfile.TemporaryDirectory() as folder:
-            return grid(replace(sweep, generate=generate), Path(folder))
+            return grid(replace(sweep, generate=generate), Path(folder)), sum(sizes)
 
-    full, found = run(False), run(True).best.name
+    full, full_count = run(search=False)
+    searched, searched_count = run(search=True)
+    found = searched.best.name
     print(f"seed {seed}: the grid {full.best.name} (ties: {full.ties}), the search {found}", flush=True)
-    return asked[1] / asked[0], found == full.best.name, found in full.ties
+    return searched_count / full_count, found == full.best.name, found in full.ties
 
 
-shares, same, tied = zip(*map(both, range(10)), strict=True)
-report("samples of a search", [100 * share for share in shares], "%", same_winner=sum(same), tie=sum(tied))
+def main():
+    keep_freed_memory()  # as the commands do
+    model, data = demo()
+    shares, same, tied = zip(*(both(model, data, seed) for seed in range(SEEDS)), strict=True)
+    report(
+        "samples of a search", [100 * share for share in shares], "%", same_winner=sum(same), tie=sum(tied)
+    )
+
+
+if __name__ == "__main__":
+    main()

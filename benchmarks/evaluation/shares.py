@@ -18,7 +18,8 @@ from scoresteer.evaluation.requests import requests
 from scoresteer.records.figures import Z95
 
 COUNTS = [6000, 3000, 1500, 1125, 750, 750, 600, 525, 375, 375]
-N, SEEDS = 1000, 400
+N = 1000
+SEEDS = 400
 
 
 def read(split):
@@ -39,28 +40,34 @@ def long_tailed():
     return ss.ShardDataModule(folder)
 
 
-data = long_tailed()
-features = load_features("classifier", None, data, torch.device("cpu"))
-real = reference(data, features, None, carry_on)
-images, classes = read("t10k")
-pool = torch.tensor(np.stack([images[classes == k] for k in range(10)]))  # (class, image, H, W)
-values, logits = (part.unflatten(0, (10, -1)) for part in features.extract(pool.flatten(0, 1)[:, None]))
-rules = {
-    "the grid's rule": lambda: requests(data, ("label",), N).labels,
-    "a random draw": lambda: torch.tensor(COUNTS).float().multinomial(N, replacement=True),
-    "equal classes": lambda: torch.arange(N) % 10,
-}
+def main():
+    data = long_tailed()
+    features = load_features("classifier", None, data, torch.device("cpu"))
+    real = reference(data, features, None, carry_on)
+    images, classes = read("t10k")
+    pool = torch.tensor(np.stack([images[classes == k] for k in range(10)]))  # (class, image, H, W)
+    values, logits = (part.unflatten(0, (10, -1)) for part in features.extract(pool.flatten(0, 1)[:, None]))
+    rules = {
+        "the grid's rule": lambda: requests(data, ("label",), N).labels,
+        "a random draw": lambda: torch.tensor(COUNTS).float().multinomial(N, replacement=True),
+        "equal classes": lambda: torch.arange(N) % 10,
+    }
 
-torch.manual_seed(0)
-for rule, ask in rules.items():
-    found = []
-    for _ in range(SEEDS):
-        labels = ask()
-        rows = torch.randint(pool.shape[1], (N,))
-        strata = 0 * labels if rule == "a random draw" else labels
-        found.append(real.measure(values[labels, rows], logits[labels, rows], labels, True, strata).scores())
-    print(rule)
-    for name in found[0].figures:
-        value, error = torch.tensor([scores.figures[name] for scores in found]).T
-        covered = ((value - value.mean()).abs() <= Z95 * error).float().mean()
-        print(f"  {name:10} {value.mean():9.4g}, deviation {value.std():.3g}, coverage {covered:.1%}")
+    torch.manual_seed(0)
+    for rule, ask in rules.items():
+        found = []
+        for _ in range(SEEDS):
+            labels = ask()
+            rows = torch.randint(pool.shape[1], (N,))
+            strata = torch.zeros_like(labels) if rule == "a random draw" else labels
+            measured = real.measure(values[labels, rows], logits[labels, rows], labels, True, strata)
+            found.append(measured.scores())
+        print(rule)
+        for name in found[0].figures:
+            value, error = torch.tensor([scores.figures[name] for scores in found]).T
+            covered = ((value - value.mean()).abs() <= Z95 * error).float().mean()
+            print(f"  {name:10} {value.mean():9.4g}, deviation {value.std():.3g}, coverage {covered:.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import scoresteer as ss
-from benchmarks.common import OUT, report
+from benchmarks.common import OUT, QUIET, report
 from benchmarks.finetuning.fashion import base
 from benchmarks.finetuning.reward_weighted import RewardWeighted
 from benchmarks.finetuning.rewards import brightness
@@ -23,7 +23,8 @@ from scoresteer.launch.keys import read_keys
 from scoresteer.models.data import open_data
 from scoresteer.records.reward_checks import Check
 
-FOLDER, STEPS = OUT / "finetune-frontier", 10
+FOLDER = OUT / "finetune-frontier"
+STEPS = 10
 LAMBDAS = (0.1, 0.03, 0.01, 0.0)
 # The class, the preset whose settings it takes, its values of lambda, and its colour.
 METHODS = {
@@ -42,8 +43,9 @@ OFFSETS = {
 
 
 def tuned(name, temperature):
-    """The checks of the base and of the model after 40 steps, and their folder."""
-    (method, preset, *_), out = METHODS[name], FOLDER / f"{name}-{temperature:g}"
+    """Return the checks of the base and of the model after 40 steps, and their folder."""
+    method, preset, *_ = METHODS[name]
+    out = FOLDER / f"{name}-{temperature:g}"
     if len(Check.all_in(out)) < 2:
         config = build_config(read_keys(preset, [f"base={base()}", "reward=brightness"]))
         torch.manual_seed(0)
@@ -51,15 +53,15 @@ def tuned(name, temperature):
         finetuning = config.finetuning.model_copy(update={"temperature": temperature, "steps": STEPS})
         options = {"finetuning": finetuning, "optimizer": config.optimizer, "ema": config.ema}
         watch = ss.RewardWatch(out, features="classifier", n=240, steps=STEPS, sampler="sde")
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-        trainer = pl.Trainer(max_steps=40, devices=1, callbacks=[watch], enable_model_summary=False, **quiet)
+        trainer = pl.Trainer(max_steps=40, devices=1, callbacks=[watch], **QUIET)
         trainer.fit(method(Adapted(model, LoRA(model)), brightness, **options), open_data(config.data))
     return *Check.all_in(out), out
 
 
 def by_smc(temperature):
-    """The mean reward and the KL, E r / lambda - log Z, over one population of 128 for each class."""
-    if not (file := FOLDER / f"smc-{temperature:g}.json").exists():
+    """Return the mean reward and the KL, E r / lambda - log Z, over one population of 128 for each class."""
+    file = FOLDER / f"smc-{temperature:g}.json"
+    if not file.exists():
         model = ss.load(base())
         results = [
             ss.steering.smc(model, brightness, temperature, 128, label, condition=label, steps=STEPS)
@@ -87,7 +89,8 @@ def main():
     gains, labels = top.subplots(1, 2, sharex=True)
     for name, (*_, temperatures, colour) in METHODS.items():
         runs = [tuned(name, temperature) for temperature in temperatures]
-        first, kls = runs[0][0], [after.kl for _, after, _ in runs]
+        first = runs[0][0]
+        kls = [after.kl for _, after, _ in runs]
         line(gains, name, colour, temperatures, kls, [after.gain(first) for _, after, _ in runs])
         line(labels, name, colour, temperatures, kls, [100 * after.agreement for _, after, _ in runs])
         for temperature, (_, after, _) in zip(temperatures, runs, strict=True):

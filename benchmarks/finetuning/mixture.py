@@ -12,7 +12,8 @@ from benchmarks.common import report
 from benchmarks.finetuning.reward_weighted import RewardWeighted
 from scoresteer.diffusion.denoiser import Guided, network_inputs
 
-WEIGHTS, MEANS = [0.5, 0.3, 0.2], [[-2.0, 0.0], [1.5, 1.5], [1.0, -2.0]]
+WEIGHTS = [0.5, 0.3, 0.2]
+MEANS = [[-2.0, 0.0], [1.5, 1.5], [1.0, -2.0]]
 COVARIANCES = [[[0.2, 0.1], [0.1, 0.3]], [[0.15, -0.05], [-0.05, 0.1]], [[0.25, 0.0], [0.0, 0.1]]]
 SEEDS = range(2)
 
@@ -25,7 +26,8 @@ class Corrected(Guided):
         self.network = nn.Sequential(
             nn.Linear(3, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 2)
         )
-        nn.init.zeros_(self.network[-1].weight), nn.init.zeros_(self.network[-1].bias)
+        nn.init.zeros_(self.network[-1].weight)
+        nn.init.zeros_(self.network[-1].bias)
 
     def forward(self, x, t, condition=None):
         scaled, u = network_inputs(self.schedule, x, t)
@@ -33,13 +35,14 @@ class Corrected(Guided):
 
 
 def tilted_weights(mixture, temperature):
-    """For r(x) = x[0]: w_k exp(mu_k / lambda + Sigma_k / (2 lambda^2)), normalised."""
-    mean, variance = mixture.means[:, 0], mixture.covariances[:, 0, 0]
+    """Return, for r(x) = x[0], w_k exp(mu_k / lambda + Sigma_k / (2 lambda^2)), normalised."""
+    mean = mixture.means[:, 0]
+    variance = mixture.covariances[:, 0, 0]
     return (mixture.weights.log() + mean / temperature + variance / (2 * temperature**2)).softmax(0)
 
 
 def reached(method, mixture, temperature, seed):
-    """The mode weights of 20,000 samples from the default sampler, which is not the one that trained."""
+    """Return the mode weights of 20,000 samples from the default sampler, which training did not use."""
     torch.manual_seed(seed)
     module = method(
         Corrected(mixture),

@@ -22,14 +22,15 @@ METHODS = {
 
 
 def worst(method, tilts: dict[str, Tilt], seeds: int = SEEDS) -> str:
-    """The largest errors in a mode's weight and in log Z."""
+    """Return the largest errors in a mode's weight and in log Z."""
     runs = [(tilt, method(tilt, seed=seed)) for tilt in tilts.values() for seed in range(seeds)]
     weight = max(tilt.error(result.samples) for tilt, result in runs)
     return f"{weight:.3f} / {max(abs(result.log_z - tilt.log_z) for tilt, result in runs):.3f}"
 
 
 def main() -> None:
-    flat, deep = problems(2), problems(16)
+    flat = problems(2)
+    deep = problems(16)
     print("| method | 2-D | 16-D |\n|---|---|---|")
     for name, method in METHODS.items():
         print(f"| {name} | {worst(method, flat)} | {worst(method, deep)} |", flush=True)

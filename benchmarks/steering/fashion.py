@@ -2,19 +2,18 @@
 
     python -m benchmarks.steering.fashion FOLDER [--data SHARDS] [--n N]
 
-It trains or resumes, in FOLDER: `base`, `conditional` (for CFG), `classifier`, `predictor` and `h`. The judge
-is the evaluation's own classifier, which guides no method. Diversity is the variance of its features within a
-class, over that of real images. Calls count the denoiser's forward passes per image.
+It trains or resumes, in FOLDER: `base`, `conditional` (for CFG), `classifier`, `predictor` and `h`. Features
+come from the evaluation's own classifier, which guides no method. Diversity is their variance within a class,
+over that of real images. Calls count the denoiser's forward passes per image.
 """
 
 import argparse
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import torch
 
+from benchmarks.common import scoresteer
 from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
@@ -29,7 +28,8 @@ from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.evaluation import Sampling
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-CLASSIFIER, REWARD = {"method": "classifier", "guide": "classifier"}, {"reward": "predictor"}
+CLASSIFIER = {"method": "classifier", "guide": "classifier"}
+REWARD = {"reward": "predictor"}
 UNIVERSAL = {
     "method": "universal",
     "guide": "predictor",
@@ -66,27 +66,29 @@ def train_all(folder: Path, data: str) -> None:
     }
     for name, job in jobs.items():
         keys = [f"data.path={data}", "evaluation.every=0", "wandb.mode=disabled", "--out", folder / name]
-        subprocess.run(
-            [sys.executable, "-m", "scoresteer", "train", *job, *keys], check=True, stdout=sys.stderr
-        )
+        scoresteer("train", *job, *keys)
 
 
 def draw(
     folder: Path, label: torch.Tensor, scale: float, method: dict | None, sampling: dict
 ) -> tuple[torch.Tensor, float, float]:
-    """Images of these labels, the denoiser's calls for each, and the seconds of processor time in all."""
-    opened, calls = open_model(folder / ("base" if method else "conditional"), None, DEVICE), []
+    """Return images of these labels, the denoiser's calls for each, and the processor seconds in all."""
+    opened = open_model(folder / ("base" if method else "conditional"), None, DEVICE)
     paths = {key: str(folder / value) for key, value in (method or {}).items() if key in ("guide", "reward")}
     options = {key: value for key, value in (method or {}).items() if key not in ("method", *paths)}
     [how] = steerings(method["method"] if method else None, options=options, **paths)
     sweep = sweep_of(opened, how, Sampling(**{"steps": 16} | sampling), DEVICE)
+    calls = []
     opened.model.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
-    start, batches = time.process_time(), torch.arange(len(label)).split(fitting_batch(opened.model))
+    start = time.process_time()
+    batches = torch.arange(len(label)).split(fitting_batch(opened.model))
     images = torch.cat([to_pixels(sweep.generate(scale, index, label[index])).cpu() for index in batches])
     return images, sum(calls) / len(label), time.process_time() - start
 
 
-class Judge:
+class Scorer:
+    """Gives the cells of agreement, distance and diversity in a row of the table."""
+
     def __init__(self, path: str, n: int) -> None:
         data = open_data(Data(path=path))
         self.features = load_features("classifier", None, data, DEVICE)
@@ -114,12 +116,14 @@ def main() -> None:
     arguments = parser.parse_args()
     train_all(arguments.folder, arguments.data)
     torch.set_num_threads(1)
-    judge, label, shown = Judge(arguments.data, arguments.n), torch.arange(arguments.n) % 10, []
+    scorer = Scorer(arguments.data, arguments.n)
+    label = torch.arange(arguments.n) % 10
+    shown = []
     print("| method | scale | agreement | distance | diversity | calls | seconds |\n" + "|---" * 7 + "|")
-    print(f"| real images | | {judge(*judge.real)} | | |")
+    print(f"| real images | | {scorer(*scorer.real)} | | |")
     for name, (scale, method, sampler) in ROWS.items():
         images, calls, seconds = draw(arguments.folder, label, scale, method, {"sampler": sampler, "seed": 1})
-        print(f"| {name} | {scale:g} | {judge(images, label)} | {calls:.0f} | {seconds:.1f} |", flush=True)
+        print(f"| {name} | {scale:g} | {scorer(images, label)} | {calls:.0f} | {seconds:.1f} |", flush=True)
         shown.append(images[:30])
     save_sheet(
         arguments.folder / "steering.png", torch.stack(shown), torch.ones(len(shown), 30, dtype=torch.bool)

@@ -30,7 +30,8 @@ class Exact(Denoiser):
 
     def __init__(self, mixture, schedule):
         super().__init__()
-        self.mixture, self.schedule = mixture, schedule
+        self.mixture = mixture
+        self.schedule = schedule
 
     def forward(self, x, t):
         alpha, sigma = self.schedule(t)
@@ -41,7 +42,7 @@ def theirs(tilt: Tilt, schedule, steps: int, tempered: bool, n: int, seed: int) 
     def twist(x, level):
         if isinstance(tilt, HalfSpace):
             return torch.special.log_ndtr(-tilt.half_space(x) / (level if tempered else level.tanh()))
-        return tilt.quadratic(x) / (1 + tempered * level**2)
+        return tilt.quadratic(x) / (1 + level**2 if tempered else 1)
 
     torch.manual_seed(seed)
     sampler = TDSSampler(Exact(tilt.mixture, schedule), twist, steps=steps, silent=True)
@@ -53,13 +54,14 @@ def ours(tilt: Tilt, proposal: str, steps: int, n: int, seed: int) -> torch.Tens
 
 
 def measure(tilt: Tilt, draw: Draw, seeds: range) -> tuple[float, int, float]:
-    """The error, the particles that fit the budget, and the mean seconds that they took."""
+    """Return the error, the particles that fit the budget, and the mean seconds that they took."""
 
     def timed(n: int, seed: int) -> tuple[torch.Tensor, float]:
         start = time.process_time()
         return draw(n, seed), time.process_time() - start
 
-    n, runs = round(4096 * BUDGET / timed(4096, 0)[1]), []
+    n = round(4096 * BUDGET / timed(4096, 0)[1])
+    runs = []
     for seed in seeds:  # each run corrects the next one's size
         runs.append(timed(n, seed))
         n = round(n * BUDGET / runs[-1][1])

@@ -7,12 +7,12 @@ exit status is 1 if a check fails.
 """
 
 import copy
-import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytorch_lightning as pl
 import torch
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 import typer
 
 import scoresteer as ss
-from benchmarks.common import report
+from benchmarks.common import QUIET, report, scoresteer
 from scoresteer.callbacks.utilisation import chip, flops_per_sample, utilisation
 from scoresteer.diffusion import Randomness
 from scoresteer.diffusion.solvers import SOLVERS
@@ -36,7 +36,9 @@ from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
 from scoresteer.settings.training import Execution
 
-CLASSES, WARMUP, WINDOWS = 1000, 8, 5
+CLASSES = 1000
+WARMUP = 8
+WINDOWS = 5
 SMALL = {
     "transformer": {"width": 64, "depth": 2, "heads": 2, "patch": 4, "local": True, "skip": True},
     "unet": {"widths": [32], "blocks": 1, "attention": []},
@@ -50,9 +52,8 @@ def model_of(architecture, shape):
 
 def batch_of(size, shape):
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(size, *shape, generator=generator), torch.randint(
-        CLASSES, (size,), generator=generator
-    )
+    x = torch.randn(size, *shape, generator=generator)
+    return x, torch.randint(CLASSES, (size,), generator=generator)
 
 
 @contextmanager
@@ -67,10 +68,12 @@ def no_waiting(device):
 
 
 def gradient(model, device, fast=False):
-    """Of one batch's loss, flat: in fp32, or `fast`, in bf16 and compiled."""
-    model, (x, labels) = copy.deepcopy(model).to(device), (v.to(device) for v in batch_of(4, model.shape))
+    """Return the flat gradient of one batch's loss: in fp32, or if `fast`, in bf16 and compiled."""
+    model = copy.deepcopy(model).to(device)
+    x, labels = (v.to(device) for v in batch_of(4, model.shape))
     arrange(model, Execution(compile=fast), device, None)
-    module, randomness = ss.ConditionalDSM(model), Randomness.of(0, torch.arange(4, device=device))
+    module = ss.ConditionalDSM(model)
+    randomness = Randomness.of(0, torch.arange(4, device=device))
     for guard in (nullcontext(), no_waiting(device)):  # the first pass compiles
         model.zero_grad()
         with guard, full_precision(device), torch.enable_grad():
@@ -87,7 +90,7 @@ def samples(model, device):
 
 
 def comparisons():
-    """(name, the function of a device, the CPU's reference if it is another, the relative error allowed)."""
+    """Yield (name, a function of a device, the CPU's reference if it is another, the error allowed)."""
     yield "noise", lambda device: Randomness.of(0, torch.arange(64, device=device)).normal([99]), None, 1e-5
     matrices = batch_of(3, (64, 256))[0]
     yield "Muon", lambda device: orthogonalise(matrices.to(device)).float(), None, 0.05
@@ -105,20 +108,20 @@ def comparisons():
 
 
 def curve(stops, *job):
-    """The demo's losses through the real command, which ends with a grid at each of the `stops`."""
+    """Return the demo's losses through the real command, which ends with a grid at each of the `stops`."""
     job += ("optimizer={lr: 1e-3, warmup: 0, decay: 0}", "evaluation={n: 50, scales: [1, 2], steps: 4}")
     with tempfile.TemporaryDirectory() as out:
         for steps in stops:
-            command = [sys.executable, "-m", "scoresteer", "demo", "--out", out, f"trainer.max_steps={steps}"]
-            subprocess.run(
-                [*command, "trainer.log_every_n_steps=5", *job], check=True, stdout=subprocess.DEVNULL
+            scoresteer(
+                "demo", "--out", out, f"trainer.max_steps={steps}", "trainer.log_every_n_steps=5", *job
             )
         return torch.tensor([row["train/loss"] for row in Run(out).history() if "train/loss" in row])
 
 
-def agrees(name, compute, limit):
+def agrees(name, compute, compute_reference, limit):
     try:
-        found, wanted = compute()
+        found = compute()
+        wanted = compute_reference()
         error = ((found.cpu() - wanted).norm() / wanted.norm()).item()
     except Exception:  # so that one fault does not hide the others
         traceback.print_exc()
@@ -131,7 +134,11 @@ class Clock(pl.Callback):
     """Images per second in each window of steps, after the warm-up."""
 
     def __init__(self, device, batch, window):
-        self.device, self.images, self.window, self.step, self.marks = device, batch * window, window, 0, []
+        self.device = device
+        self.images = batch * window
+        self.window = window
+        self.step = 0
+        self.marks = []
         self.steps = WARMUP + WINDOWS * window
 
     def on_train_batch_end(self, *_):
@@ -145,8 +152,9 @@ class Clock(pl.Callback):
 
 
 def ours(model, batch, clock):
-    """The default step under Lightning: Muon, averages, logging, and on a GPU bf16 and compilation."""
-    module, device = ss.ConditionalDSM(model), clock.device
+    """The default step under Lightning: Muon, EMAs, logging, and on a GPU bf16 and compilation."""
+    module = ss.ConditionalDSM(model)
+    device = clock.device
     precision = resolve_precision("auto", device)
     trainer = pl.Trainer(
         accelerator=device.type,
@@ -156,21 +164,21 @@ def ours(model, batch, clock):
         callbacks=[clock],
         benchmark=True,
         limit_val_batches=0,
-        **dict.fromkeys(
-            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-        ),
+        **QUIET,
     )
     trainer.fit(module, (batch for _ in range(clock.steps)))
     return clock.rates(), flops_per_sample(module.to(device), batch)
 
 
 def theirs(network, batch, clock):
-    """diffusers' network in a bare loop: eager bf16, fused AdamW and clipping, with no average or log."""
-    device, (x, labels) = clock.device, batch
+    """diffusers' network in a bare loop: eager bf16, fused AdamW and clipping, with no EMA or log."""
+    device = clock.device
+    x, labels = batch
     network = network.to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-4, fused=True)
     for _ in range(clock.steps):
-        t, noise = torch.rand(len(x), device=device), torch.randn_like(x)
+        t = torch.rand(len(x), device=device)
+        noise = torch.randn_like(x)
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             output = network(x.lerp(noise, t[:, None, None, None]), 1000 * t, class_labels=labels).sample
         F.mse_loss(output.float(), noise - x).backward()
@@ -182,17 +190,18 @@ def theirs(network, batch, clock):
 
 
 def races(real):
-    """(name, sample shape, our architecture, the peer's network of the same widths and depth)."""
+    """Yield (name, sample shape, our architecture, the peer's network of the same widths and depth)."""
     import diffusers
 
-    heads, depth = (12, 12) if real else (1, 1)
+    heads = depth = 12 if real else 1
     size = {"width": 64 * heads, "depth": depth, "heads": heads, "patch": 2}
     dit = diffusers.DiTTransformer2DModel(heads, 64, 4, num_layers=depth, sample_size=32)
     yield "DiT-B/2", (4, 32, 32), {"transformer": size}, dit
 
     size = build_config(read_keys("cifar10", ["data.path=-"])).model.unet.model_dump() | {"dropout": 0}
-    size |= {} if real else {"widths": (32, 32), "blocks": 1}
-    kinds = ["Attn" * (level in size["attention"]) for level in range(len(size["widths"]))]
+    if not real:
+        size |= {"widths": (32, 32), "blocks": 1}
+    kinds = ["Attn" if level in size["attention"] else "" for level in range(len(size["widths"]))]
     unet = diffusers.UNet2DModel(
         32,
         down_block_types=[f"{kind}DownBlock2D" for kind in kinds],
@@ -206,31 +215,46 @@ def races(real):
     yield "CIFAR-10 U-Net", (3, 32, 32), {"backbone": "unet", "unet": size}, unet
 
 
-def main(device: str = "cuda", check: bool = True, speed: bool = True):
-    target, cpu, passed = torch.device(device), torch.device("cpu"), []
-    if (real := target.type == "cuda") and not torch.cuda.is_available():
-        sys.exit("This machine has no GPU. `--device cpu` rehearses the script.")
-    print(name := chip(target) or "CPU (a rehearsal: its speeds mean nothing)", "torch", torch.__version__)
-    if check:
-        for title, run, reference, limit in comparisons():
-            passed.append(agrees(title, lambda a=run, b=reference or run: (a(target), b(cpu)), limit))
-        wanted = curve([20], "trainer={accelerator: cpu, precision: 32-true}")
-        for count in [1, 2] if torch.cuda.device_count() > 1 else [1]:
-            job = f"trainer={{accelerator: {target.type}, devices: {count}}}"
-            title = f"train, resume and evaluate on {count} device(s)"
-            passed.append(agrees(title, lambda job=job: (curve([10, 20], job), wanted), 0.02))
-    size, window = (256, 10) if real else (2, 1)
-    for title, shape, architecture, peer in races(real) if speed else ():
-        model, batch = model_of(architecture, shape), [v.to(target) for v in batch_of(size, shape)]
+def all_checks_pass(device):
+    cpu = torch.device("cpu")
+    passed = []
+    for title, run, reference, limit in comparisons():
+        passed.append(agrees(title, partial(run, device), partial(reference or run, cpu), limit))
+    wanted = curve([20], "trainer={accelerator: cpu, precision: 32-true}")
+    for count in [1, 2] if torch.cuda.device_count() > 1 else [1]:
+        resumed = partial(curve, [10, 20], f"trainer={{accelerator: {device.type}, devices: {count}}}")
+        passed.append(
+            agrees(f"train, resume and evaluate on {count} device(s)", resumed, lambda: wanted, 0.02)
+        )
+    return all(passed)
+
+
+def report_speeds(device, name):
+    real = device.type == "cuda"
+    size = 256 if real else 2
+    window = 10 if real else 1
+    for title, shape, architecture, peer in races(real):
+        model = model_of(architecture, shape)
+        batch = [part.to(device) for part in batch_of(size, shape)]
         millions = [round(sum(p.numel() for p in side.parameters()) / 1e6) for side in (model, peer)]
-        rates, flops = ours(model, batch, Clock(target, size, window))
-        ratios = rates / theirs(peer, batch, Clock(target, size, window))
-        used = {
-            key: round(value, 3) for key, value in utilisation(name, flops * rates.median().item()).items()
-        }
-        details = {"images/s": round(rates.median().item()), "million weights, ours and theirs": millions}
+        rates, flops = ours(model, batch, Clock(device, size, window))
+        ratios = rates / theirs(peer, batch, Clock(device, size, window))
+        rate = rates.median().item()
+        used = {key: round(value, 3) for key, value in utilisation(name, flops * rate).items()}
+        details = {"images/s": round(rate), "million weights, ours and theirs": millions}
         report(f"{title} against diffusers, on {name}", ratios.tolist(), **details, **used)
-    sys.exit(not all(passed))
+
+
+def main(device: str = "cuda", check: bool = True, speed: bool = True):
+    target = torch.device(device)
+    if target.type == "cuda" and not torch.cuda.is_available():
+        sys.exit("This machine has no GPU. `--device cpu` rehearses the script.")
+    name = chip(target) or "CPU (a rehearsal: its speeds mean nothing)"
+    print(name, "torch", torch.__version__)
+    passed = all_checks_pass(target) if check else True
+    if speed:
+        report_speeds(target, name)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

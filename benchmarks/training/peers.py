@@ -1,6 +1,6 @@
 """The peers of the time-to-quality benchmark: each library's network and loss, in a bare training loop.
 
-A trained peer is a `Denoiser`, so that the same samplers and judges serve every side.
+A trained peer is a `Denoiser`, so that the same samplers and feature extractors serve every side.
 """
 
 import copy
@@ -52,7 +52,8 @@ class DiffusersUNet(Peer):
         return self.network(x, (t - 1).float().to(x.device).expand(len(x)), self.labels(condition, x)).sample
 
     def loss(self, x, labels):
-        noise, t = torch.randn_like(x), torch.randint(1000, (len(x),), device=x.device)
+        noise = torch.randn_like(x)
+        t = torch.randint(1000, (len(x),), device=x.device)
         output = self.network(self.scheduler.add_noise(x, noise, t), t, labels).sample
         return F.mse_loss(output.float(), self.scheduler.get_velocity(x, noise, t))
 
@@ -61,10 +62,11 @@ class DiffusersUNet(Peer):
 
 
 def k_diffusion(name):
-    """One of its modules, without the package's `__init__`, which imports CLIP and other evaluation tools."""
+    """Return one of its modules, without its `__init__`, which imports CLIP and other evaluation tools."""
     os.environ.setdefault("K_DIFFUSION_USE_COMPILE", "1" if torch.cuda.is_available() else "0")
     if "k_diffusion" not in sys.modules:
-        if (spec := find_spec("k_diffusion")) is None:
+        spec = find_spec("k_diffusion")
+        if spec is None:
             sys.exit("This benchmark needs k-diffusion: pip install --no-deps k-diffusion dctorch")
         sys.modules["k_diffusion"] = module_from_spec(spec)
     return importlib.import_module(f"k_diffusion.{name}")
@@ -105,17 +107,21 @@ def for_sampling(model):
 
 
 def train(name, images, labels, classes, seconds, lr, batch, seed=0, **size):
-    """The averaged model after `seconds` of fused AdamW with warm-up, linear decay and clipping.
+    """Return the EMA model after `seconds` of fused AdamW with warm-up, linear decay and clipping.
 
     The images are on the device already. bfloat16 is used wherever the hardware has it.
     """
     torch.manual_seed(seed)
-    model = PEERS[name](tuple(images.shape[1:]), classes, **size).to(device := images.device)
-    average, weights = copy.deepcopy(model).eval().requires_grad_(False), list(model.parameters())
+    device = images.device
+    model = PEERS[name](tuple(images.shape[1:]), classes, **size).to(device)
+    ema = copy.deepcopy(model).eval().requires_grad_(False)
+    weights = list(model.parameters())
     optimizer = torch.optim.AdamW(model.groups(lr), betas=(0.9, 0.99), weight_decay=1e-4, fused=True)
-    peaks, averaged = [group["lr"] for group in optimizer.param_groups], list(average.parameters())
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    averaged = list(ema.parameters())
     dtype = fast_dtype(device)
-    step, start = 0, time.perf_counter()
+    step = 0
+    start = time.perf_counter()
     while (progress := (time.perf_counter() - start) / seconds) < 1:
         step += 1
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
@@ -130,4 +136,4 @@ def train(name, images, labels, classes, seconds, lr, batch, seed=0, **size):
         optimizer.zero_grad()
         with torch.no_grad():
             torch._foreach_lerp_(averaged, weights, 1 - math.pow(1 - 1 / step, 18))
-    return average
+    return ema

@@ -3,17 +3,17 @@
 python -m benchmarks.training.scaling
 """
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 
+from benchmarks.common import scoresteer
 from scoresteer.records.run import Run
+
+SPEED = "speed/images_per_second"
 
 
 def images_per_second(devices, batch):
-    """The median over windows of six steps, after the first."""
+    """Return the median over windows of six steps, after the first."""
     job = [
         f"trainer.devices={devices}",
         f"data.batch_size={batch}",
@@ -23,17 +23,20 @@ def images_per_second(devices, batch):
         "evaluation.every=0",
     ]
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "scoresteer", "demo", "--out", out, *job]
-        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, capture_output=True)
-        speeds = [
-            row["speed/images_per_second"] for row in Run(out).history() if "speed/images_per_second" in row
-        ][1:]
+        scoresteer("demo", "--out", out, *job, one_thread=True)
+        history = Run(out).history()
+    speeds = [row[SPEED] for row in history if SPEED in row][1:]
     median = statistics.median(speeds)
     print(f"{devices} rank(s): {median:.0f} images/s ({min(speeds):.0f} to {max(speeds):.0f})")
     return median
 
 
-if __name__ == "__main__":
+def main():
     for batch in (64, 128):
-        one, two = images_per_second(1, batch), images_per_second(2, batch)
+        one = images_per_second(1, batch)
+        two = images_per_second(2, batch)
         print(f"At batch {batch}, two ranks are {two / one:.2f} times as fast.")
+
+
+if __name__ == "__main__":
+    main()

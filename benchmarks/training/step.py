@@ -2,8 +2,8 @@
 
     python -m benchmarks.training.step
 
-Ours is the whole job: shards, counter-derived noise, averages, logs, W&B and Lightning. The bare loop takes
-its batches from memory, draws from torch's generator, and keeps no average and no log. The two take turns
+Ours is the whole job: shards, counter-derived noise, EMAs, logs, W&B and Lightning. The bare loop takes
+its batches from memory, draws from torch's generator, and keeps no EMA and no log. The two take turns
 step by step in one process, so any other load falls on both.
 """
 
@@ -17,13 +17,11 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 
+import scoresteer as ss
 from benchmarks.common import report, shards
 from scoresteer.jobs import training
-from scoresteer.launch import processes
-from scoresteer.launch.config import build_config
-from scoresteer.launch.keys import read_keys
+from scoresteer.networks.hardware import keep_freed_memory
 from scoresteer.optim.muon import Muon
-from scoresteer.records.run import Run
 
 WINDOW = 25  # steps: one logging period, so that each window pays for one
 JOBS = {
@@ -38,36 +36,40 @@ class Turns(pl.Callback):
     def on_train_start(self, trainer, module):
         self.network = copy.deepcopy(module.model.network)
         dtype = trainer.optimizers[0].dtype
-        self.optimizer, self.times = Muon(self.network, module.optimizer_settings, dtype), []
-        self.weights, self.start = list(self.network.parameters()), time.perf_counter()
+        self.optimizer = Muon(self.network, module.optimizer_settings, dtype)
+        self.weights = list(self.network.parameters())
+        self.times = []
+        self.start = time.perf_counter()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        middle, x, labels = time.perf_counter(), batch[0], batch[1]["label"]
-        t, noise = torch.randn(len(x), device=x.device).sigmoid(), torch.randn_like(x)
+        middle = time.perf_counter()
+        x = batch[0]
+        labels = batch[1]["label"]
+        t = torch.randn(len(x), device=x.device).sigmoid()
+        noise = torch.randn_like(x)
         with trainer.precision_plugin.forward_context():
             output = self.network(x.lerp(noise, t[:, None, None, None]), t, labels)
         F.mse_loss(output.float(), noise - x).backward()
         torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.times.append((middle - self.start, (end := time.perf_counter()) - middle))
+        end = time.perf_counter()
+        self.times.append((middle - self.start, end - middle))
         self.start = end
 
 
 def measure(name, preset, data, overrides, windows=4):
     job = [f"data.path={shards(data)}", f"trainer.max_steps={WINDOW * windows + 4}", "evaluation.every=0"]
     job += [f"trainer.log_every_n_steps={WINDOW}", "trainer.accelerator=cpu", "optimizer.lr=1e-3"]
-    config, turns, make = build_config(read_keys(preset, job + overrides)), Turns(), training.make_trainer
+    turns = Turns()
+    make_trainer = training.make_trainer
 
     def with_turns(settings, layout, step, callbacks, loggers):
-        return make(settings, layout, step, [*callbacks, turns], loggers)
+        return make_trainer(settings, layout, step, [*callbacks, turns], loggers)
 
-    with (
-        mock.patch.object(training, "make_trainer", with_turns),
-        tempfile.TemporaryDirectory() as out,
-        processes.joined(config.trainer) as layout,
-    ):
-        training.train(config, Run(out), layout)
+    keep_freed_memory()  # as the command does
+    with mock.patch.object(training, "make_trainer", with_turns), tempfile.TemporaryDirectory() as out:
+        ss.train(preset, out, job + overrides)
     ours, bare = torch.tensor(turns.times[3:-1]).view(windows, WINDOW, 2).sum(1).T  # the last step saves
     step = f"{1000 * statistics.median(bare.tolist()) / WINDOW:.0f} ms"
     report(f"A step of {name}, over the bare loop's", (100 * (ours / bare - 1)).tolist(), "%", bare=step)

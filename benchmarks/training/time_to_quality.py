@@ -4,16 +4,14 @@
     python -m benchmarks.training.time_to_quality --search   # the peers' search over size and rate
 
 Each peer trains for two budgets, and we train for shorter ones with three seeds. Every model then draws the
-same requests with the same sampler at each guidance scale, and each judge keeps its best scale. The ratio is
-the peer's budget over the time at which our curve crosses its distance.
+same requests with the same sampler at each guidance scale, and each feature extractor keeps its best scale.
+The ratio is the peer's budget over the time at which our curve crosses its distance.
 `--resume` keeps what an earlier call has finished. docs/performance.md says how to install the peers.
 """
 
 import json
 import math
 import shutil
-import subprocess
-import sys
 from functools import cache
 from itertools import pairwise
 from typing import Annotated
@@ -24,7 +22,7 @@ import typer
 from torchvision.utils import save_image
 
 import scoresteer as ss
-from benchmarks.common import OUT, SOURCES, report, seconds, shards
+from benchmarks.common import OUT, SOURCES, report, scoresteer, seconds, shards
 from benchmarks.training import peers
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
@@ -33,7 +31,11 @@ from scoresteer.networks.hardware import keep_freed_memory
 from scoresteer.pixels import from_pixels, to_pixels
 
 DEVICE = torch.device("cpu")  # on a GPU, budgets of seconds would go to compiling
-FOLDER, SEEDS, N, STEPS, SCALES = OUT / "time-to-quality", 3, 500, 10, (1.5, 2.5, 4)
+FOLDER = OUT / "time-to-quality"
+SEEDS = 3
+N = 500
+STEPS = 10
+SCALES = (1.5, 2.5, 4)
 THEIR_BUDGETS = {"fashion": (160, 80), "cifar": (80, 40)}
 OUR_BUDGETS = {"fashion": (10, 20, 40), "cifar": (5, 10, 20)}
 RECIPES = {
@@ -59,8 +61,8 @@ def dataset(name):
 
 
 @cache
-def judges(name):
-    """Each judge's features, and the real images' moments. The second knows neither dataset."""
+def feature_extractors(name):
+    """Return each feature extractor with the real images' moments. The ResNet knows neither dataset."""
     import timm
 
     data, images, _ = dataset(name)
@@ -73,31 +75,38 @@ def judges(name):
         return torch.cat([resnet(part.expand(-1, 3, -1, -1)) for part in parts])
 
     extractors = {"classifier": lambda pixels: classifier.extract(pixels)[0], "ResNet-18": imagenet}
-    real = {
-        judge: extract(images[choose(len(images), 4000)]).double() for judge, extract in extractors.items()
-    }
-    return {j: (extractors[j], values.mean(0), square_root(values.T.cov())) for j, values in real.items()}
+    found = {}
+    for kind, extract in extractors.items():
+        real = extract(images[choose(len(images), 4000)]).double()
+        found[kind] = (extract, real.mean(0), square_root(real.T.cov()))
+    return found
 
 
 def quality(name, label, load):
-    """Each judge's distance at its best scale. `load` gives the model."""
-    if not (path := FOLDER / f"{name}-{label}.json").exists():
-        model, found = load(), {judge: {} for judge in judges(name)}
+    """Return each feature extractor's distance at its best scale. `load` gives the model."""
+    path = FOLDER / f"{name}-{label}.json"
+    if not path.exists():
+        model = load()
+        labels = torch.arange(N) % len(model.classes)
+        found = {kind: {} for kind in feature_extractors(name)}
         for scale in SCALES:
-            guided, labels = ss.steering.CFG(model, scale), torch.arange(N) % len(model.classes)
+            guided = ss.steering.CFG(model, scale)
             pixels = to_pixels(ss.sample(guided, N, labels, STEPS, sampler="sde"))
             save_image(pixels[:100] / 255, FOLDER / f"{name}-{label}-scale-{scale}.png", nrow=10)
-            for judge, (extract, mean, root) in judges(name).items():
-                found[judge][scale] = frechet_distance(extract(pixels), mean, root).value
+            for kind, (extract, mean, root) in feature_extractors(name).items():
+                found[kind][scale] = frechet_distance(extract(pixels), mean, root).value
         path.write_text(json.dumps(found))
-    return {judge: min(by_scale.values()) for judge, by_scale in json.loads(path.read_text()).items()}
+    return {kind: min(by_scale.values()) for kind, by_scale in json.loads(path.read_text()).items()}
 
 
 def theirs(name, peer, budget, choice):
     """Train it unless that is done, and return its label and loader."""
-    (data, images, labels), recipe = dataset(name), RECIPES[peer][choice]
-    label, classes = f"{peer}-{choice}-{budget}s", data.info.classes
-    if not (path := FOLDER / f"{name}-{label}.pt").exists():
+    data, images, labels = dataset(name)
+    recipe = RECIPES[peer][choice]
+    classes = data.info.classes
+    label = f"{peer}-{choice}-{budget}s"
+    path = FOLDER / f"{name}-{label}.pt"
+    if not path.exists():
         torch.save(peers.train(peer, images, labels, classes, budget, **recipe).state_dict(), path)
 
     def load():
@@ -110,9 +119,11 @@ def theirs(name, peer, budget, choice):
 
 
 def ours(name, budget, seed):
-    """The same through the command, whose whole time is noted too."""
-    run = FOLDER / f"{name}-{(label := f'ours-{seed}-{budget}s')}"
-    if not (clock := run / "seconds.txt").exists():
+    """Train ours through the command, and return its label, its loader and its seconds outside the loop."""
+    label = f"ours-{seed}-{budget}s"
+    run = FOLDER / f"{name}-{label}"
+    clock = run / "seconds.txt"
+    if not clock.exists():
         job = [
             f"data.path={shards(name)}",
             f"seed={seed}",
@@ -120,13 +131,12 @@ def ours(name, budget, seed):
             "trainer.limit_val_batches=0",
         ]
         job += ["trainer.accelerator=cpu", "trainer.max_steps=null", f"trainer.max_time={budget}"]
-        command = [sys.executable, "-m", "scoresteer", "demo", "--out", run, *job]
-        clock.write_text(str(seconds(lambda: subprocess.run(command, check=True, capture_output=True))))
+        clock.write_text(str(seconds(lambda: scoresteer("demo", "--out", run, *job))))
     return label, lambda: ss.load(run), float(clock.read_text()) - budget
 
 
 def crossing(curve, level):
-    """When the (seconds, distance) points first fall to `level`, on log-log axes. It never extrapolates.
+    """Return when the (seconds, distance) points first fall to `level`, interpolated on log-log axes.
 
     A curve that starts below the level gives its first time, and one that stays above gives infinity.
     """
@@ -150,14 +160,14 @@ def compare(name, train_only):
     levels = {key: quality(name, *rival) for key, rival in rivals.items()}
     reached = {key: quality(name, label, load) for key, (label, load, _) in runs.items()}
     report(f"{name}: our start and finish, outside the loop", [run[2] for run in runs.values()], " s")
-    for judge in next(iter(levels.values())):
-        curves = [[(t, reached[seed, t][judge]) for t in OUR_BUDGETS[name]] for seed in range(SEEDS)]
+    for kind in next(iter(levels.values())):
+        curves = [[(t, reached[seed, t][kind]) for t in OUR_BUDGETS[name]] for seed in range(SEEDS)]
         for k, budget in enumerate(OUR_BUDGETS[name]):
-            report(f"{name}, {judge}: our distance after {budget} s", [curve[k][1] for curve in curves], "")
+            report(f"{name}, {kind}: our distance after {budget} s", [curve[k][1] for curve in curves], "")
         for budget in THEIR_BUDGETS[name]:
-            both = {peer: round(levels[peer, budget][judge], 2) for peer in RECIPES}
+            both = {peer: round(levels[peer, budget][kind], 2) for peer in RECIPES}
             ratios = [budget / crossing(curve, min(both.values())) for curve in curves]
-            report(f"{name}, {judge}: sooner than the better peer's {budget} s", ratios, **both)
+            report(f"{name}, {kind}: sooner than the better peer's {budget} s", ratios, **both)
 
 
 def main(
