@@ -20,7 +20,6 @@ import scoresteer as ss
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.launch.cli import app
 from scoresteer.launch.keys import read_keys
-from scoresteer.settings.model import UNet
 from tests.adapters.conftest import ddpm
 from tests.support import cli, tiny_vae, train
 
@@ -124,9 +123,7 @@ def short(monkeypatch):
     monkeypatch.setattr(Schedule, "times", lambda self, steps: times(self, min(steps, 2)))
     monkeypatch.setattr(pl, "Trainer", Trainer)
     monkeypatch.setattr("scoresteer.jobs.training.check_keys", lambda settings: None)
-    monkeypatch.setattr(
-        "scoresteer.networks.UNet", partial(ss.networks.UNet, size=UNet(widths=[8], blocks=1))
-    )
+    monkeypatch.setattr("scoresteer.networks.UNet", partial(ss.networks.UNet, widths=[8], blocks=1))
 
 
 def section(page, heading):

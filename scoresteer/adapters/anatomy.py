@@ -1,73 +1,78 @@
-"""Where adapters fit into each backbone. Parts go by class name, so that diffusers stays optional."""
+"""What adapters look up about a base, and how they pick layers by name."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
+from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.errors import UserError, suggest
-
-# Repeated blocks, and the width of their hidden state. U-Nets come first: theirs may hold transformer blocks.
-BLOCKS: dict[str, Callable[[Any], int]] = {
-    "ResidualBlock": lambda block: block.conv_out.out_channels,
-    "ResnetBlock2D": lambda block: block.out_channels,
-    "TransformerBlock": lambda block: block.down.out_features,
-    "BasicTransformerBlock": lambda block: block.dim,
-}
-# The linear layers that carry the time and the condition into each block.
-MODULATIONS = ("modulation", "time_emb_proj", "norm1.linear")
+from scoresteer.networks.anatomy import Anatomy
+from scoresteer.networks.conventions import Conventions
+from scoresteer.networks.pretrained import FAMILIES
+from scoresteer.networks.pretrained.family import Pretrained
+from scoresteer.networks.transformer import TransformerAnatomy
+from scoresteer.networks.unet import UNetAnatomy
 
 
-def kind_of(module: nn.Module) -> str:
-    """The name of its class in scoresteer or diffusers. A user's own `UNet` is of no known kind."""
-    known = (
-        kind for kind in type(module).__mro__ if kind.__module__.startswith(("scoresteer.", "diffusers."))
-    )
-    return next((kind.__name__.removeprefix("Fused") for kind in known), "")
+class OwnAnatomy(Anatomy):
+    """The anatomy of a user's own network, which borrows what it recognises from the `known` ones."""
+
+    def __init__(self, network: nn.Module, known: Sequence[Anatomy]) -> None:
+        super().__init__(network)
+        self.modulations = tuple(dict.fromkeys(name for other in known for name in other.modulations))
+        for other in known:
+            if other.levels and isinstance(getattr(network, other.levels.up, None), nn.ModuleList):
+                self.levels = other.levels
+                break
+        # U-Nets come first, because a U-Net may also hold transformer blocks.
+        unets_first = sorted(known, key=lambda other: other.levels is None)
+        with_blocks = (other for other in unets_first if any(map(other.block_width, network.modules())))
+        self.lender = next(with_blocks, Anatomy(network))
+
+    def block_width(self, module: nn.Module) -> int | None:
+        return self.lender.block_width(module)
 
 
-def blocks(network: nn.Module) -> dict[str, int]:
-    """The name and width of each block."""
-    for kind, width in BLOCKS.items():
-        if found := {n: width(m) for n, m in network.named_modules() if kind_of(m) == kind}:
-            return found
-    raise UserError(f"{type(network).__name__} has no blocks of a known kind ({', '.join(BLOCKS)}).")
+def anatomy_of(base: NetworkDenoiser) -> Anatomy:
+    """Return the anatomy of the base's network."""
+    network = base.network
+    if isinstance(base, Pretrained):
+        return base.anatomy(network)
+    kinds = [UNetAnatomy, TransformerAnatomy, *(family.anatomy for family in FAMILIES)]
+    for kind in kinds:
+        if kind.describes(network):
+            return kind(network)
+    return OwnAnatomy(network, [kind(network) for kind in kinds])
 
 
-def coarse(network: nn.Module, names: Iterable[str], bare: int = 1) -> list[str]:
-    """The names outside a U-Net's `bare` finest levels, where adapters cost the most and learn mostly colour.
+def conventions_of(base: NetworkDenoiser) -> Conventions:
+    """Return how stock diffusers and peft run adapters on the base."""
+    return base.conventions if isinstance(base, Pretrained) else Conventions()
 
-    With nothing to train in the first levels, the backward pass stops before them.
-    """
-    for down, up in (("down", "up"), ("down_blocks", "up_blocks")):
-        if isinstance(levels := getattr(network, up, None), nn.ModuleList):
-            finest = range(min(bare, max(1, len(levels) - 1)))
-            starts = tuple(
-                start for k in finest for start in (f"{down}.{k}.", f"{up}.{len(levels) - 1 - k}.")
-            )
-            return [name for name in names if not name.startswith(starts)]
-    return list(names)
+
+def pixel_shape(base: NetworkDenoiser) -> tuple[int, ...]:
+    """Return (C, H, W) of the base's samples once they are decoded."""
+    autoencoder = getattr(base, "autoencoder", None)
+    if autoencoder is None:
+        return base.shape
+    return 3, base.shape[1] * autoencoder.factor, base.shape[2] * autoencoder.factor
 
 
 def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The dotted names that end in one of the patterns."""
-    return [n for n in names if any(fnmatchcase(f".{n}", f"*.{pattern}") for pattern in patterns)]
+    """Return the dotted names that end in one of the patterns, which may hold wildcards."""
+    return [name for name in names if any(fnmatchcase(f".{name}", f"*.{pattern}") for pattern in patterns)]
 
 
 def targeted(names: Iterable[str], patterns: Sequence[str], key: str) -> list[str]:
-    """`matching`, where each pattern must match. peft lets one that is misspelt pass."""
+    """Return the `matching` names, and refuse a pattern of the setting `key` that matches none.
+
+    peft would pass over a misspelt pattern.
+    """
     names = list(names)
     for pattern in patterns:
         if not matching(names, [pattern]):
-            ends = dict.fromkeys(".".join(name.split(".")[-pattern.count(".") - 1 :]) for name in names)
+            length = pattern.count(".") + 1
+            ends = dict.fromkeys(".".join(name.split(".")[-length:]) for name in names)
             raise UserError(f"{key}: {pattern!r} matches nothing in the base. {suggest(pattern, ends)}")
     return matching(names, patterns)
-
-
-def pixel_shape(base: Any) -> tuple[int, int, int]:
-    """(C, H, W) of the base's samples once they are decoded."""
-    if (autoencoder := getattr(base, "autoencoder", None)) is None:
-        return base.shape
-    factor = 2**10 // autoencoder.latent_shape((2**10, 2**10))[1]
-    return 3, base.shape[1] * factor, base.shape[2] * factor

@@ -1,68 +1,94 @@
 """ControlNet (Zhang, Rao and Agrawala, 2023)."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from scoresteer.adapters import controls
-from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, scaled
-from scoresteer.adapters.anatomy import kind_of, pixel_shape
-from scoresteer.adapters.encoders import COPIES
+from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, require_network, scaled
+from scoresteer.adapters.anatomy import anatomy_of, conventions_of, pixel_shape
+from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
 from scoresteer.settings import adaptation
+
+DEFAULT = adaptation.ControlNet()
+
+
+@dataclass
+class ControlCall(Call):
+    control: Tensor  # (B, 3, H, W)
+    residuals: Sequence[Tensor] = ()  # for each exit, once the encoder has run
 
 
 class ControlNet(ImageAdapter):
     """h <- h + Z(E(x + Z(control))): a trainable copy E of the encoder, between layers Z that start at zero.
 
     The condition `control` is (B, 1 or 3, H, W) in [-1, 1], of the decoded samples' size. Where it is null,
-    the model is the base. `settings` are the keys of the config's `controlnet` section.
+    the model is the base. The keywords are the keys of the config's `controlnet` section, with its limits.
+    `settings` holds them.
+
+    Args:
+        base: The denoiser to adapt.
+        control: `shards` if controls come with the data, or else how they are derived from an image:
+            `edges`, `lowres` or `mask`. `auto` derives edges.
+        factor: How many times coarser than the image a `lowres` control is.
+        fade: The noise level above which the strength falls as 1 / level, or None for no fading.
     """
 
     settings: adaptation.ControlNet
+    call: ControlCall | None
 
-    def __init__(self, base: Any, **settings: Any) -> None:
-        self.settings = adaptation.ControlNet(**settings)
-        super().__init__(base, self.settings)
-        if (kind := kind_of(base.network)) not in COPIES:
-            raise UserError(
-                f"ControlNet cannot copy the encoder of this {type(base.network).__name__}. It knows "
-                f"these of scoresteer and diffusers: {', '.join(COPIES)}."
-            )
-        self.conditions, self.size = ("control",), pixel_shape(base)[1:]
-        self.from_data = self.settings.control == "shards"
-        self.picture_shape = (3, *self.size) if self.from_data else pixel_shape(base)
-        self.encoder = COPIES[kind](base.network, self.size[0] // base.shape[1])
+    def __init__(
+        self,
+        base: Denoiser,
+        *,
+        control: adaptation.Control = DEFAULT.control,
+        factor: int = DEFAULT.factor,
+        fade: adaptation.Fade = DEFAULT.fade,
+    ) -> None:
+        super().__init__(base, adaptation.ControlNet(control=control, factor=factor, fade=fade))
+        base = require_network(base)
+        shape = pixel_shape(base)
+        self.encoder = anatomy_of(base).copy_encoder(shape[-1] // base.shape[-1])
+        self.conditions = ("control",)
+        self.size = shape[1:]
+        self.from_data = control == "shards"
+        self.picture_shape = (3, *self.size) if self.from_data else shape
 
     def attach(self, network: nn.Module) -> None:
         network.get_submodule(self.encoder.entry).register_forward_pre_hook(self._encode, with_kwargs=True)
         for k, name in enumerate(self.encoder.exits):
-            network.get_submodule(name).register_forward_pre_hook(partial(self._join, k))
+            network.get_submodule(name).register_forward_pre_hook(partial(self._add_residual, k))
 
-    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> Call:
-        if (control := given.get("control")) is None:
-            return Call()
-        present = ~control[:, 0, 0, 0].isnan()
-        return Call(control=control.nan_to_num().expand(-1, 3, -1, -1), gain=gain * present)
-
-    def _encode(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.call:
-            self.call["residuals"] = self.encoder(self.call["control"], *args, **kwargs)
-
-    def _join(self, k: int, module: nn.Module, args: tuple) -> tuple | None:
-        if not self.call:
+    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> ControlCall | None:
+        control = given.get("control")
+        if control is None:
             return None
-        h, residual = args[0].clone(), self.call["residuals"][k]
-        h[:, -residual.shape[1] :] += scaled(residual, self.call["gain"])  # in a U-Net, the skip's channels
+        present = ~control[:, 0, 0, 0].isnan()
+        return ControlCall(gain * present, control.nan_to_num().expand(-1, 3, -1, -1))
+
+    def _encode(self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> None:
+        if self.call is not None:
+            self.call.residuals = self.encoder(self.call.control, *args, **kwargs)
+
+    def _add_residual(self, k: int, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if self.call is None:
+            return None
+        h = args[0].clone()
+        residual = self.call.residuals[k]
+        h[:, -residual.shape[1] :] += scaled(residual, self.call.gain)  # in a U-Net, the skip's channels
         return h, *args[1:]
 
     def check(self, given: dict[str, Tensor]) -> None:
-        if "control" in given and (shape := given["control"].shape[1:]) not in [
-            (c, *self.size) for c in (1, 3)
-        ]:
-            raise UserError(f"A control has 1 or 3 channels and the size {self.size}; got {tuple(shape)}.")
+        if "control" not in given:
+            return
+        shape = tuple(given["control"].shape[1:])
+        if shape not in ((1, *self.size), (3, *self.size)):
+            raise UserError(f"A control has 1 or 3 channels and the size {self.size}; got {shape}.")
 
     def derive(self, pixels: Tensor, draw: Tensor | None = None) -> Tensor:
         match self.settings.control:
@@ -72,15 +98,19 @@ class ControlNet(ImageAdapter):
                 return controls.lowres(pixels, self.settings.factor)
             case "mask":
                 return controls.mask(pixels, draw)
-        return controls.edges(pixels)
+            case _:
+                return controls.edges(pixels)
 
     def convert(self, pixels: Tensor) -> Tensor:
         return pixels
 
     def adherence(self, samples: Tensor, condition: Tensor, real: Tensor) -> dict[str, Tensor]:
-        """The RMS difference between the control and the sample's own, as a share of the range.
+        """Return the RMS difference between the control and the sample's own, as a share of the range.
 
         How the shards' controls were made is unknown, so there the sample is compared with the real image.
         """
-        found, wanted = (samples, real) if self.from_data else (self.derive(samples), condition)
-        return {"control error": torch.square(found - wanted).mean((1, 2, 3)).sqrt() / 2}
+        difference = samples - real if self.from_data else self.derive(samples) - condition
+        return {"control error": torch.square(difference).mean((1, 2, 3)).sqrt() / 2}
+
+    def write_stock(self, base: NetworkDenoiser, out: Path) -> str | None:
+        return conventions_of(base).write_controlnet(self.encoder, out)

@@ -1,12 +1,11 @@
 """Full fine-tuning, written as an adapter so that the base stays at hand."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from scoresteer.adapters.adapter import Adapter, Call, Gain
+from scoresteer.adapters.adapter import Adapter, Call, Gain, require_network
+from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError
 from scoresteer.settings.adaptation import Method
 
@@ -14,11 +13,11 @@ RATE = 0.1  # so that a learning rate which suits a LoRA suits whole matrices to
 
 
 class Full(Adapter):
-    """W <- W + strength RATE dW for every weight of the network, with dW zero at first."""
+    """W <- W + strength RATE dW for every weight of the base's network, with dW zero at first."""
 
-    def __init__(self, base: Any) -> None:
-        super().__init__(base, Method(fade=None))  # weights cannot differ by sample
-        weights = dict(base.network.named_parameters())
+    def __init__(self, base: Denoiser) -> None:
+        super().__init__(base, Method(fade=None))  # it cannot fade, because weights cannot differ by sample
+        weights = dict(require_network(base).network.named_parameters())
         self.names = list(weights)
         self.changes = nn.ParameterList(torch.zeros_like(weight) for weight in weights.values())
 
@@ -30,7 +29,13 @@ class Full(Adapter):
             parametrize.register_parametrization(network.get_submodule(path), leaf, _Changed(self, k))
 
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> Call:
-        return Call(gain=gain)
+        return Call(gain)
+
+    def changed(self, k: int, weight: Tensor) -> Tensor:
+        """Return the network's k-th weight as the call in progress sees it."""
+        if self.call is None:
+            return weight
+        return weight.add(self.changes[k], alpha=RATE * float(self.call.gain))
 
     @torch.no_grad()
     def merge_into(self, network: nn.Module) -> None:
@@ -40,12 +45,12 @@ class Full(Adapter):
 
 
 class _Changed(nn.Module):
+    """The parametrisation of the k-th weight."""
+
     def __init__(self, adapter: Full, k: int) -> None:
         super().__init__()
-        self.owner, self.k = [adapter], k  # in a list, so that it does not become a submodule
+        self.changed = adapter.changed  # the adapter itself would become a submodule
+        self.k = k
 
     def forward(self, weight: Tensor) -> Tensor:
-        [adapter] = self.owner
-        if not adapter.call:
-            return weight
-        return weight.add(adapter.changes[self.k], alpha=RATE * adapter.call["gain"])
+        return self.changed(self.k, weight)

@@ -1,132 +1,149 @@
 """IP-Adapter (Ye et al., 2023)."""
 
-import copy
-import hashlib
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-import torch
+import copy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, add_to_tokens, scaled
-from scoresteer.adapters.anatomy import blocks, pixel_shape
+from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, add_to_tokens, require_network, scaled
+from scoresteer.adapters.anatomy import anatomy_of, conventions_of, pixel_shape
+from scoresteer.adapters.prompt_encoder import PromptEncoder
+from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
-from scoresteer.networks.layers import CrossAttention, zeroed
-from scoresteer.networks.pretrained.latent import StableDiffusion
-from scoresteer.networks.vision import Vision
+from scoresteer.networks.layers import Context, CrossAttention, zeroed
 from scoresteer.settings import adaptation
 
+if TYPE_CHECKING:
+    from diffusers.models.attention_processor import Attention
+
+DEFAULT = adaptation.IPAdapter()
 TOKENS = 4  # diffusers assumes this many
-CONTEXT = 128  # their width, for a backbone with no cross-attention of its own
-REMEMBERED = 100_000  # embeddings
-
-
-class Encoder:
-    """Pixels -> (B, D) embeddings. It is no module, so that it is neither saved, sharded nor copied."""
-
-    def __init__(self, name: str, size: int | None, image_side: int) -> None:
-        self.vision, self.known = Vision(name), dict[bytes, Tensor]()
-        config = self.vision.model.config
-        if size is None and config.model_type.startswith("dinov2"):  # it was trained on small crops too
-            size = min(self.vision.side, -(-3 * image_side // config.patch_size) * config.patch_size)
-        self.vision.side = size or self.vision.side
-        try:
-            self.width = self(torch.zeros(1, 3, 1, 1)).shape[1]
-        except (ValueError, RuntimeError) as error:
-            raise UserError(
-                f"{name} cannot take images of ip_adapter.size={size}. Leave that key out."
-            ) from error
-
-    @torch.no_grad()
-    def __call__(self, pixels: Tensor) -> Tensor:
-        if not pixels.is_cpu:
-            return self.vision.to(pixels.device)(pixels).float()
-        # On a CPU the encoder can cost more than the training step. Images go through it singly and in
-        # float32, so that an embedding does not depend on what was remembered, and a resumed run is exact.
-        with torch.autocast("cpu", enabled=False):
-            return torch.cat([self._remembered(image) for image in pixels.float().contiguous().split(1)])
-
-    def _remembered(self, image: Tensor) -> Tensor:
-        key = hashlib.sha256(image.numpy().data).digest()
-        embedding = self.known[key] if key in self.known else self.vision.cpu()(image).clone()
-        if len(self.known) < REMEMBERED:
-            self.known[key] = embedding
-        return embedding
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Encoder":
-        return self
+TOKEN_WIDTH = 128  # for a network with no cross-attention of its own
+HEAD_WIDTH = 32
 
 
 class Decoupled(nn.Module):
     """Keys and values for the image, beside those that a diffusers attention layer has for text."""
 
-    def __init__(self, attention: Any) -> None:
+    def __init__(self, attention: Attention) -> None:
         super().__init__()
-        self.to_k_ip, self.heads = copy.deepcopy(attention.to_k).requires_grad_(True), attention.heads
+        self.to_k_ip = copy.deepcopy(attention.to_k).requires_grad_(True)
         self.to_v_ip = zeroed(copy.deepcopy(self.to_k_ip))
+        self.heads = attention.heads
 
-    def forward(self, query: Tensor, context: tuple[Tensor, None]) -> Tensor:
-        parts = query, self.to_k_ip(context[0]), self.to_v_ip(context[0])
+    def forward(self, query: Tensor, context: Context) -> Tensor:
+        tokens, _ = context
+        parts = (query, self.to_k_ip(tokens), self.to_v_ip(tokens))
         q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def _cross_attention(width: int) -> CrossAttention:
+    heads = width // HEAD_WIDTH if width % HEAD_WIDTH == 0 else 1
+    return CrossAttention(width, TOKEN_WIDTH, heads)
+
+
+@dataclass
+class PromptCall(Call):
+    tokens: Tensor  # (B, TOKENS, D), of the prompt image
+    query: Tensor | None = None  # of the text attention that is running
 
 
 class IPAdapter(ImageAdapter):
     """Attention(Q, K, V) + Attention(Q, K', V'), with K' and V' made from a frozen encoder's embedding.
 
-    Stable Diffusion lends the queries of its text attention. Other backbones get a whole new cross-attention
-    after each block. The condition `prompt_image` is pixels in [-1, 1] or, faster, what `convert` makes of
-    them; null is the zero embedding. `settings` are the keys of the config's `ip_adapter` section.
+    It shares the queries of the text attention if the base's family says so. Otherwise it adds a whole
+    cross-attention after each block. The condition `prompt_image` is pixels in [-1, 1] or, faster, what
+    `convert` makes of them. Null is the zero embedding. The keywords are the keys of the config's
+    `ip_adapter` section, with its limits. `settings` holds them.
+
+    Args:
+        base: The denoiser to adapt.
+        encoder: Hub id or folder of the frozen vision model.
+        size: Side of the encoder's input. By default its own; for DINOv2, at most three times the image's.
+        fade: The noise level above which the strength falls as 1 / level, or None for no fading.
     """
 
-    def __init__(self, base: Any, **settings: Any) -> None:
-        given = adaptation.IPAdapter(**settings)
-        super().__init__(base, given)
-        self.conditions, network = ("prompt_image",), base.network
+    settings: adaptation.IPAdapter
+    call: PromptCall | None
+
+    def __init__(
+        self,
+        base: Denoiser,
+        *,
+        encoder: str = DEFAULT.encoder,
+        size: int | None = DEFAULT.size,
+        fade: adaptation.Fade = DEFAULT.fade,
+    ) -> None:
+        settings = adaptation.IPAdapter(encoder=encoder, size=size, fade=fade)
+        super().__init__(base, settings)
+        base = require_network(base)
+        self.conditions = ("prompt_image",)
         self.picture_shape = pixel_shape(base)
-        self.encoder = Encoder(given.encoder, given.size, max(self.picture_shape[1:]))
-        self.decoupled = isinstance(base, StableDiffusion)
-        layers: dict[str, nn.Module]
-        if self.decoupled:
-            context = network.config.cross_attention_dim
-            layers = {name: Decoupled(m) for name, m in network.named_modules() if name.endswith(".attn2")}
+        self.encoder = PromptEncoder(settings.encoder, settings.size, max(self.picture_shape[1:]))
+        text_attention = conventions_of(base).text_attention(base.network)
+        self.shares_queries = bool(text_attention)
+        if text_attention:
+            self.sites = list(text_attention)
+            self.layers = nn.ModuleList(map(Decoupled, text_attention.values()))
+            token_width = text_attention[self.sites[0]].to_k.in_features
         else:
-            context, widths = CONTEXT, blocks(network)
-            layers = {n: CrossAttention(w, context, 1 if w % 32 else w // 32) for n, w in widths.items()}
-        self.sites, self.layers = list(layers), nn.ModuleList(layers.values())
-        self.proj, self.norm = nn.Linear(self.encoder.width, TOKENS * context), nn.LayerNorm(context)
+            blocks = anatomy_of(base).blocks()
+            self.sites = list(blocks)
+            self.layers = nn.ModuleList(map(_cross_attention, blocks.values()))
+            token_width = TOKEN_WIDTH
+        self.proj = nn.Linear(self.encoder.width, TOKENS * token_width)
+        self.norm = nn.LayerNorm(token_width)
 
     def attach(self, network: nn.Module) -> None:
-        for k, site in enumerate(map(network.get_submodule, self.sites)):
-            if self.decoupled:
+        for k, name in enumerate(self.sites):
+            site = network.get_submodule(name)
+            if self.shares_queries:
                 site.get_submodule("to_q").register_forward_hook(self._keep_query)
-                site.get_submodule("to_out.0").register_forward_pre_hook(partial(self._beside, k))
+                site.get_submodule("to_out.0").register_forward_pre_hook(partial(self._beside_text, k))
             else:
-                site.register_forward_hook(partial(self._after, k))
+                site.register_forward_hook(partial(self._after_block, k))
 
-    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> Call:
-        prompt = given.get("prompt_image", u.new_zeros(len(u), self.encoder.width))
-        if prompt.ndim == 4:
-            prompt = self.encoder(prompt.nan_to_num()) * ~prompt[:, :1, 0, 0].isnan()
-        tokens = self.norm(self.proj(prompt.nan_to_num()).unflatten(1, (TOKENS, -1)))
-        return Call(context=(tokens, None), gain=gain)
+    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> PromptCall:
+        prompt = given.get("prompt_image")
+        if prompt is None:
+            prompt = u.new_zeros(len(u), self.encoder.width)
+        elif prompt.ndim == 4:
+            present = ~prompt[:, :1, 0, 0].isnan()
+            prompt = self.encoder(prompt.nan_to_num()) * present
+        tokens = self.proj(prompt.nan_to_num()).unflatten(1, (TOKENS, -1))
+        return PromptCall(gain, self.norm(tokens))
 
-    def _attend(self, k: int, tokens: Tensor) -> Tensor:
-        return scaled(self.layers[k](tokens, self.call["context"]), self.call["gain"])
+    def _attend(self, k: int, call: PromptCall, queries: Tensor) -> Tensor:
+        return scaled(self.layers[k](queries, (call.tokens, None)), call.gain)
 
-    def _keep_query(self, module: nn.Module, args: tuple, query: Tensor) -> None:
-        if self.call:
-            self.call["query"] = query
+    def _keep_query(self, module: nn.Module, args: tuple[Tensor, ...], query: Tensor) -> None:
+        if self.call is not None:
+            self.call.query = query
 
-    def _beside(self, k: int, module: nn.Module, args: tuple) -> Tensor | None:
-        return args[0] + self._attend(k, self.call.pop("query")) if self.call else None
+    def _beside_text(self, k: int, module: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+        call = self.call
+        if call is None:
+            return None
+        query = call.query
+        assert query is not None, "the attention processor did not call to_q"
+        call.query = None
+        return args[0] + self._attend(k, call, query)
 
-    def _after(self, k: int, module: nn.Module, args: tuple, h: Tensor) -> Tensor | None:
-        return add_to_tokens(h, partial(self._attend, k)) if self.call else None
+    def _after_block(self, k: int, module: nn.Module, args: tuple[Tensor, ...], h: Tensor) -> Tensor | None:
+        if self.call is None:
+            return None
+        return add_to_tokens(h, partial(self._attend, k, self.call))
 
     def check(self, given: dict[str, Tensor]) -> None:
-        prompt, width = given.get("prompt_image"), self.encoder.width
+        prompt = given.get("prompt_image")
+        width = self.encoder.width
         if prompt is not None and prompt.ndim != 4 and prompt.shape[1:] != (width,):
             raise UserError(
                 f"A prompt image is (B, C, H, W) pixels, or (B, {width}); got {tuple(prompt.shape)}."
@@ -139,5 +156,11 @@ class IPAdapter(ImageAdapter):
         return self.encoder(pixels)
 
     def adherence(self, samples: Tensor, condition: Tensor, real: Tensor) -> dict[str, Tensor]:
-        """The cosine between the sample's embedding and the prompt's."""
+        """Return the cosine between the sample's embedding and the prompt's."""
         return {"prompt similarity": F.cosine_similarity(self.encoder(samples), condition)}
+
+    def write_stock(self, base: NetworkDenoiser, out: Path) -> str | None:
+        projection = {key: value for key, value in self.state_dict().items() if not key.startswith("layers.")}
+        return conventions_of(base).write_ip_adapter(
+            projection, [layer.state_dict() for layer in self.layers], out
+        )

@@ -1,119 +1,173 @@
 """Low-rank adaptation (Hu et al., 2022), on peft's layers."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from scoresteer.adapters.adapter import Adapter, Call, Gain, scaled, sharing
-from scoresteer.adapters.anatomy import MODULATIONS, coarse, kind_of, matching, targeted
+from scoresteer.adapters.adapter import Adapter, Call, Gain, require_network, scaled, sharing
+from scoresteer.adapters.anatomy import anatomy_of, conventions_of, matching, targeted
 from scoresteer.adapters.offsets import Offsets
+from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError, require
+from scoresteer.networks.anatomy import Anatomy
+from scoresteer.networks.conventions import LoRAWeights
 from scoresteer.settings import adaptation
 
-ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
-TARGETS = {
-    "Transformer": ("attention.*", "cross.*", "modulation", "gate", "up", "down"),
-    "UNet": ("attention.*", "cross.*", "modulation"),
-    "UNet2DModel": (*ATTENTION, "time_emb_proj"),
-    "DiTTransformer2DModel": (*ATTENTION, "ff.*"),
-    "UNet2DConditionModel": ATTENTION,
-}
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from peft.tuners.lora import LoraLayer
+
+DEFAULT = adaptation.LoRA()
+Adaptable = nn.Linear | nn.Conv2d
 
 
-def adaptable(network: nn.Module) -> dict[str, Any]:
-    return {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
+def adaptable(network: nn.Module) -> dict[str, Adaptable]:
+    """Return the layers that a LoRA can adapt, by name."""
+    return {name: module for name, module in network.named_modules() if isinstance(module, Adaptable)}
 
 
-def default_targets(network: nn.Module) -> list[str]:
-    """The backbone's attention and modulation layers. For a network of your own, every layer."""
-    patterns = TARGETS.get(kind_of(network), ("*",))
-    names = matching(adaptable(network), patterns)
-    return names if patterns == ATTENTION else coarse(network, names)
+def lora_layers(network: nn.Module) -> list[LoraLayer]:
+    """Return the layers that peft has put into the network."""
+    return [module for module in network.modules() if hasattr(module, "lora_A")]
+
+
+def default_targets(anatomy: Anatomy) -> list[str]:
+    """Return the names of the layers that a LoRA adapts if it is given no targets."""
+    names = matching(adaptable(anatomy.network), anatomy.lora_targets)
+    return anatomy.outside_finest_levels(names) if anatomy.lora_skips_finest_level else names
+
+
+@dataclass
+class LoRACall(Call):
+    offsets: Sequence[Tensor]  # (B, width) for each site
 
 
 class LoRA(Adapter):
     """W <- W + strength (alpha / rank) B A, with B zero at first.
 
-    `classes` and `vector` (a length) are conditions for it to learn: their `Offsets` are added to the layers
-    that carry the time into each block. `layers` are whole names, in place of `targets`. `settings` are the
-    keys of the config's `lora` section.
+    The keywords are the keys of the config's `lora` section, with its limits. `settings` holds them.
+
+    Args:
+        base: The denoiser to adapt.
+        classes: Names of new classes to learn. Their `Offsets` enter where the time enters each block.
+        vector: Length of a new vector condition to learn in the same way, or 0.
+        layers: Whole names of the layers to adapt, in place of `targets`.
+        rank: Rank of each update.
+        alpha: By default the rank.
+        targets: Layers to adapt, by the ends of their names, with wildcards. Each network has a default.
+        condition_rate: How many times faster than the matrices the new conditions' offsets learn.
+        fade: The noise level above which the strength falls as 1 / level, or None for no fading.
+        merged: Whether the base's weights hold the update already.
     """
 
     settings: adaptation.LoRA
+    call: LoRACall | None
 
     def __init__(
         self,
-        base: Any,
+        base: Denoiser,
         classes: Sequence[str] = (),
         vector: int = 0,
         layers: Sequence[str] = (),
-        **settings: Any,
+        *,
+        rank: int = DEFAULT.rank,
+        alpha: float | None = DEFAULT.alpha,
+        targets: Sequence[str] | None = DEFAULT.targets,
+        condition_rate: float = DEFAULT.condition_rate,
+        fade: adaptation.Fade = DEFAULT.fade,
+        merged: bool = DEFAULT.merged,
     ) -> None:
-        self.settings = given = adaptation.LoRA(**settings)
-        super().__init__(base, given, classes, vector)
-        known = adaptable(base.network)
-        self.layers = list(layers) or (
-            targeted(known, given.targets, "lora.targets") if given.targets else default_targets(base.network)
+        settings = adaptation.LoRA.given(
+            {
+                "rank": rank,
+                "alpha": alpha,
+                "targets": targets,
+                "condition_rate": condition_rate,
+                "fade": fade,
+                "merged": merged,
+            }
         )
+        super().__init__(base, settings, classes, vector)
+        anatomy = anatomy_of(require_network(base))
+        known = adaptable(anatomy.network)
+        if layers:
+            self.layers = list(layers)
+        elif settings.targets:
+            self.layers = targeted(known, settings.targets, "lora.targets")
+        else:
+            self.layers = default_targets(anatomy)
+
         # (A, B) by layer. They are registered where they run, in the network, and so shard with its blocks.
-        injected = self._inject(sharing(base.network), "new")
-        self.factors = {name: (m.lora_A["new"], m.lora_B["new"]) for name, m in injected.items()}
+        injected = self._inject(sharing(anatomy.network), "new")
+        self.factors = {name: (layer.lora_A["new"], layer.lora_B["new"]) for name, layer in injected.items()}
         for down, _ in self.factors.values():
             down.register_forward_hook(self._scale)
-        self.sites = coarse(base.network, matching(known, MODULATIONS)) if self.conditions else []
-        if self.conditions and not self.sites:
-            raise UserError(
-                f"A new condition enters by layers named {' or '.join(MODULATIONS)}; the base has none."
-            )
+
+        self.sites = _condition_sites(anatomy) if self.conditions else []
         widths = [len(known[name].weight) for name in self.sites]
-        self.offsets = Offsets(widths, len(classes), vector, given.condition_rate) if self.sites else None
+        self.offsets = Offsets(widths, len(classes), vector, settings.condition_rate) if widths else None
 
-    def config(self) -> Any:
-        rank, targets = self.settings.rank, "|".join(map(re.escape, self.layers))
-        kind = require("peft", "pretrained").LoraConfig
-        return kind(r=rank, lora_alpha=self.settings.alpha or rank, target_modules=targets)
+    @property
+    def alpha(self) -> float:
+        return self.settings.alpha or self.settings.rank
 
-    def _inject(self, network: Any, name: str) -> dict[str, Any]:
-        require("peft", "pretrained").inject_adapter_in_model(self.config(), network, name)
+    @property
+    def is_idle(self) -> bool:
+        """Whether the call in progress needs nothing of this LoRA's layers."""
+        return self.call is None and not self.settings.merged
+
+    def _peft_config(self, alpha: float) -> LoraConfig:
+        peft = require("peft", "pretrained")
+        targets = "|".join(map(re.escape, self.layers))
+        return peft.LoraConfig(r=self.settings.rank, lora_alpha=alpha, target_modules=targets)
+
+    def _inject(self, network: nn.Module, name: str) -> dict[str, LoraLayer]:
+        """Put peft's layers into the network, with new factors called `name`. Return them by their path."""
+        require("peft", "pretrained").inject_adapter_in_model(self._peft_config(self.alpha), network, name)
         del network.peft_config  # peft would warn of a second adapter
         return {path: network.get_submodule(path) for path in self.layers}
 
     def attach(self, network: nn.Module) -> None:
-        earlier = {name for m in network.modules() for name in getattr(m, "lora_A", ())}
+        earlier = {name for layer in lora_layers(network) for name in layer.lora_A}
         name = f"a{len(earlier)}"
         for path, layer in self._inject(network, name).items():
             layer.lora_A[name], layer.lora_B[name] = self.factors[path]
-            layer.gains = getattr(layer, "gains", {}) | {name: self._gain}  # for blocks that merge the update
-        for module in network.modules():
-            if hasattr(module, "lora_A"):
-                module.set_adapter([*sorted(earlier), name])  # type: ignore[operator]
+        for layer in lora_layers(network):
+            layer.set_adapter([*sorted(earlier), name])
         for k, site in enumerate(self.sites):
-            network.get_submodule(site).register_forward_hook(partial(self._offset, k))
+            network.get_submodule(site).register_forward_hook(partial(self._add_offset, k))
 
-    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> Call:
-        return Call(gain=gain, offsets=self.offsets(u, given) if self.offsets else ())
+    def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> LoRACall:
+        return LoRACall(gain, () if self.offsets is None else self.offsets(u, given))
 
-    def _gain(self) -> Gain:
-        return self.call.get("gain", 0.0) - int(self.settings.merged)
+    def _scale(self, module: nn.Module, args: tuple[Tensor, ...], low_rank: Tensor) -> Tensor:
+        gain = 0.0 if self.call is None else self.call.gain
+        if self.settings.merged:  # the weights hold the update once already
+            gain = gain - 1
+        return scaled(low_rank, gain)
 
-    def _scale(self, module: nn.Module, args: tuple, low: Tensor) -> Tensor:
-        return scaled(low, self._gain())
-
-    def _offset(self, k: int, module: nn.Module, args: tuple, output: Tensor) -> Tensor | None:
-        if not self.call:
+    def _add_offset(
+        self, k: int, module: nn.Module, args: tuple[Tensor, ...], output: Tensor
+    ) -> Tensor | None:
+        if self.call is None:
             return None
-        return output + scaled(self.call["offsets"][k], self.call["gain"]).view_as(output).to(output.dtype)
+        offset = scaled(self.call.offsets[k], self.call.gain)
+        return output + offset.view_as(output).to(output.dtype)
 
     def weights(self) -> list[nn.Parameter]:
         return [*self.parameters(), *(factor.weight for pair in self.factors.values() for factor in pair)]
 
     def matrices(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """(A, B) by layer, with alpha / rank folded into B, so that no reader can get the strength wrong."""
-        ratio = (self.settings.alpha or self.settings.rank) / self.settings.rank
+        """Return (A, B) by layer, with alpha / rank folded into B, so no reader can mistake the strength."""
+        ratio = self.alpha / self.settings.rank
         return {name: (a.weight.detach(), ratio * b.weight.detach()) for name, (a, b) in self.factors.items()}
 
     @torch.no_grad()
@@ -122,3 +176,16 @@ class LoRA(Adapter):
         for name, (a, b) in self.matrices().items():
             weight = network.get_parameter(f"{name}.weight")
             weight.add_((b.flatten(1) @ a.flatten(1)).view(weight.shape))
+
+    def write_stock(self, base: NetworkDenoiser, out: Path) -> str | None:
+        config = self._peft_config(alpha=self.settings.rank)  # the matrices hold alpha / rank
+        return conventions_of(base).write_lora(LoRAWeights(self.matrices(), config, self.fade), out)
+
+
+def _condition_sites(anatomy: Anatomy) -> list[str]:
+    """Return the names of the layers to whose outputs a new condition's offsets are added."""
+    sites = anatomy.outside_finest_levels(matching(adaptable(anatomy.network), anatomy.modulations))
+    if not sites:
+        names = " or ".join(anatomy.modulations)
+        raise UserError(f"A new condition enters by layers named {names}; the base has none.")
+    return sites

@@ -11,15 +11,22 @@ HIDDEN = 64
 
 
 class Offsets(nn.Module):
-    """(label, vector) -> one (B, width) offset for each of the `widths`: zero at first, and always for null.
+    """Maps a label and a vector to a (B, width) offset for each block: zero at first, and always for null.
 
-    Each block has its own, which is learned from far fewer images than one that is added to the time
-    embedding and reaches the blocks through frozen layers. Under Adam, `rate` multiplies the learning rate.
+    An offset for each block is learned from far fewer images than one that is added to the time embedding
+    and reaches the blocks through frozen layers.
+
+    Args:
+        widths: The width of each block's offset.
+        classes: Number of classes, or 0 for no labels.
+        vector: Length of the vector, or 0 for none.
+        rate: Multiplies the offsets, and so under Adam their learning rate.
     """
 
     def __init__(self, widths: Sequence[int], classes: int, vector: int, rate: float) -> None:
         super().__init__()
-        self.widths, self.rate = list(widths), rate
+        self.widths = list(widths)
+        self.rate = rate
         self.label = zeroed(nn.Embedding(classes, sum(widths))) if classes else None
         self.vector = nn.Linear(vector, HIDDEN) if vector else None
         self.spread = zeroed(nn.Linear(HIDDEN, sum(widths))) if vector else None
@@ -27,10 +34,13 @@ class Offsets(nn.Module):
     def forward(self, u: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, ...]:
         total = u.new_zeros(len(u), sum(self.widths))
         if self.label is not None and "label" in given:
-            total = total + self.label(given["label"].clamp(min=0)) * (given["label"] >= 0)[:, None]
+            label = given["label"]
+            present = (label >= 0)[:, None]
+            total = total + self.label(label.clamp(min=0)) * present
         if self.vector is not None and self.spread is not None and "vector" in given:
             vector = given["vector"].reshape(len(u), -1).to(u.dtype)
-            # Of the same total size as a one-hot label, whatever the vector's units.
+            present = ~vector[:, :1].isnan()
+            # The features have the same total size as a one-hot label, whatever the vector's units.
             features = F.normalize(F.silu(self.vector(vector.nan_to_num())), p=1)
-            total = total + self.spread(features) * ~vector[:, :1].isnan()
+            total = total + self.spread(features) * present
         return (self.rate * total).split(self.widths, 1)

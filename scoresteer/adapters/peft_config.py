@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +27,7 @@ NAMES = {"use_dora": "DoRA", "corda": "CorDA", "loftq": "LoftQ", "lora_ga": "LoR
 class PeftConfig:
     """The settings of the LoRA in `path`. They are empty for a file that states none."""
 
-    def __init__(self, settings: Mapping[str, Any], path: Path) -> None:
+    def __init__(self, settings: Mapping[str, object], path: Path) -> None:
         self.path = path
         self.alpha = settings.get("lora_alpha")
         self.alpha_pattern = settings.get("alpha_pattern") or {}
@@ -50,12 +49,21 @@ class PeftConfig:
     def ratio(self, layer: str, rank: int, alpha: Tensor | None) -> float:
         """Return alpha / rank. alpha is the layer's own tensor, or else the config's, or else the rank."""
         try:
-            patterns = self.alpha_pattern.items()
-            stated = [value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer)]
-            found = float(next(value for value in (alpha, *stated, self.alpha, rank) if value is not None))
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+            stated = self._stated_alpha(layer, rank) if alpha is None else alpha
+            if not isinstance(stated, Tensor | int | float | str):
+                raise ValueError("it is not a number")
+            found = float(stated)
+        except (ValueError, RuntimeError, re.error) as error:
             raise UserError(f"{self.path} states an alpha that cannot be read ({error}).") from error
         return found / (rank**0.5 if self.rank_stabilised else rank)
+
+    def _stated_alpha(self, layer: str, rank: int) -> object:
+        if not isinstance(self.alpha_pattern, dict):
+            raise ValueError("alpha_pattern is not a JSON object")
+        for pattern, alpha in self.alpha_pattern.items():
+            if alpha is not None and re.fullmatch(rf"(.*\.)?({pattern})", layer):
+                return alpha
+        return rank if self.alpha is None else self.alpha
 
     def update(self, layer: str, parts: Mapping[str, Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return matrices A and B such that peft's layer has the weight W + B A, for the base's `weight` W.

@@ -2,18 +2,13 @@
 
 import logging
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
-
-import torch
+from typing import cast
 
 from scoresteer.adapters import Adapted, Full, LoRA
 from scoresteer.adapters.adapter import require_network
-from scoresteer.adapters.layouts import write_stock
 from scoresteer.errors import UserError
-from scoresteer.files import write_json, write_text
 from scoresteer.models import bases
 from scoresteer.models.card import adapter_notes, quoted
 from scoresteer.models.exports import Export, new_folder, write_export
@@ -21,13 +16,12 @@ from scoresteer.models.loading import CPU, open_base, open_stored
 from scoresteer.models.stored import Stored, is_ours, read_stored
 from scoresteer.models.tasks import task_of
 from scoresteer.networks.identity import base_digest
-from scoresteer.networks.pretrained.pipeline import Pipeline
+from scoresteer.networks.pretrained.writing import write_pipeline
 from scoresteer.records.result import Result
 from scoresteer.settings.config import Config
 
 log = logging.getLogger(__name__)
 
-ORIGINS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file")
 SOLVING = {"steps", "sampler", "interval"}
 
 
@@ -82,7 +76,7 @@ def _export(stored: Stored, out: Path, with_base: bool) -> None:
     if task_of(config).is_adapter:
         model = cast(Adapted, open_stored(stored, CPU).model)
         [adapter] = model.stack
-        notes = adapter_notes(adapter, write_stock(adapter, model.base, out))
+        notes = adapter_notes(adapter, adapter.write_stock(model.base, out))
     has_private_base = config.base is not None and is_ours(config.base)
     if with_base and not has_private_base:
         raise UserError("This model has no base that is a run or an export, so leave out --with-base.")
@@ -121,7 +115,7 @@ def _write_merged_base(adapter: LoRA | Full, config: Config, out: Path, depth: i
         *task_of(config)(config).card_notes(),
     ]
     if opened.stored is None:
-        _write_pipeline(Pipeline(str(config.base)), base.network, out, notes)
+        write_pipeline(str(config.base), base.network, out, notes)
     else:
         own = opened.stored.config
         evaluation = own.evaluation.model_copy(update=config.evaluation.model_dump(include=SOLVING))
@@ -132,31 +126,3 @@ def _write_merged_base(adapter: LoRA | Full, config: Config, out: Path, depth: i
         )
         write_export(merged, out, notes, depth)
     return base_digest(base)
-
-
-def _write_pipeline(pipeline: Pipeline, network: Any, out: Path, notes: list[str]) -> None:
-    """The pipeline's components with this network. Logs, checkpoints and the like stay behind."""
-    index = pipeline.config(pipeline.folder / "model_index.json")
-    place = pipeline.place("transformer" if "transformer" in index else "unet")
-    folders = {pipeline.folder / key for key in index} & set(pipeline.folder.iterdir())
-    for folder in {pipeline.folder, *folders}:
-        (copy := out / folder.relative_to(pipeline.folder)).mkdir(parents=True, exist_ok=True)
-        for file in filter(Path.is_file, folder.glob("[!.]*")):
-            if file.name.endswith(("config.json", "model_index.json")):
-                settings = pipeline.config(file).items()  # libraries record where they loaded it from
-                write_json(copy / file.name, {k: v for k, v in settings if k not in ORIGINS})
-            elif folder not in (pipeline.folder, place) or file.name.startswith("LICENSE"):
-                shutil.copyfile(file, copy / file.name)
-    network.register_to_config(_name_or_path="")
-    network.to(memory_format=torch.contiguous_format).save_pretrained(
-        out / place.relative_to(pipeline.folder)
-    )
-    if any(index.get("safety_checker", ())) and not (out / "safety_checker").exists():  # it is not downloaded
-        absent = {"safety_checker": [None, None], "requires_safety_checker": False}
-        write_json(out / "model_index.json", pipeline.config(out / "model_index.json") | absent)
-        notes.append(
-            "It lacks the base's safety checker: pass that to `from_pretrained` as `safety_checker`.\n"
-        )
-    write_text(
-        out / "README.md", "\n".join(["---\nlibrary_name: diffusers\ntags: [diffusion]\n---\n", *notes])
-    )

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from scoresteer import trusted
-from scoresteer.adapters.layouts import save_tensors
 from scoresteer.errors import UserError
 from scoresteer.files import write_json, write_text
 from scoresteer.models import places
 from scoresteer.models.card import model_card
 from scoresteer.models.stored import EXPORT_INDEX, EXPORT_WEIGHTS, Stored
+from scoresteer.networks.weights import save_tensors
 from scoresteer.records.run import FORMAT_VERSION
 from scoresteer.settings.config import Config
 

@@ -103,7 +103,7 @@ def open_model(name: str | Path, step: int | None, device: torch.device, ema: fl
     """Open a run, checkpoint, export, diffusers folder or hub id on `device`, with its base if it has one."""
     stored = read_stored(name, step)
     if stored is None:
-        from scoresteer.networks.pretrained.pipeline import load_pretrained
+        from scoresteer.networks.pretrained import load_pretrained
 
         pretrained = load_pretrained(str(name))
         prepare_for_sampling(pretrained, "auto", device)

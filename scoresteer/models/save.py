@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from scoresteer import ranks, source, trusted
 from scoresteer.adapters import Adapted, Adapter, Full, LoRA, Residual
 from scoresteer.adapters.adapter import require_network
-from scoresteer.adapters.layouts import write_stock
 from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
@@ -233,7 +232,7 @@ def _save_adapted(model: Adapted, out: Path) -> None:
 
     signature = _adapter_signature(adapter, signature_of(base))
     stored = _verified(model, config, signature, Base(base, takes_cfg=True))
-    write_export(stored, out, adapter_notes(adapter, write_stock(adapter, model.base, out)))
+    write_export(stored, out, adapter_notes(adapter, adapter.write_stock(model.base, out)))
 
 
 def _adapter_signature(adapter: Adapter, base: Signature) -> Signature:

@@ -31,30 +31,34 @@ class Autoencoder(Frozen):
             if report["missing_keys"]:
                 raise ValueError("its weights are not those of an AutoencoderKL")
         self.vae.to(memory_format=torch.channels_last)
-        self.scale, self.shift = self.vae.config.scaling_factor, self.vae.config.shift_factor or 0.0
+        config = self.vae.config
+        self.scale: float = config.scaling_factor
+        self.shift: float = config.shift_factor or 0.0
+        self.factor: int = 2 ** (len(config.block_out_channels) - 1)  # pixels along one side of a latent
 
     def latent_shape(self, size: tuple[int, int]) -> tuple[int, int, int]:
-        """(C, h, w) for images of `size` (H, W)."""
-        factor = 2 ** (len(self.vae.config.block_out_channels) - 1)
-        if size[0] % factor or size[1] % factor:
+        """Return (C, h, w) of the latents of images of `size` (H, W)."""
+        height, width = size
+        if height % self.factor or width % self.factor:
             raise UserError(
-                f"{self.name} needs an image size that divides by {factor}, not {size[0]}x{size[1]}."
+                f"{self.name} needs an image size that divides by {self.factor}, not {height}x{width}."
             )
-        return self.vae.config.latent_channels, size[0] // factor, size[1] // factor
+        return self.vae.config.latent_channels, height // self.factor, width // self.factor
 
     def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and standard deviation of the scaled latents of (B, 1 or 3, H, W) pixels in [-1, 1]."""
-        law = self.vae.encode(pixels.expand(-1, 3, -1, -1)).latent_dist
-        return (law.mean.float() - self.shift) * self.scale, law.std.float() * self.scale
+        """Return the mean and standard deviation of the scaled latents of (B, 1 or 3, H, W) pixels."""
+        posterior = self.vae.encode(pixels.expand(-1, 3, -1, -1)).latent_dist
+        mean = (posterior.mean.float() - self.shift) * self.scale
+        return mean, posterior.std.float() * self.scale
 
     def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
-        """mean + std * noise; without `noise`, the mean."""
+        """Return the latents mean + std * noise of pixels in [-1, 1]. Without `noise`, return the mean."""
         mean, std = self.posterior(pixels)
         return (mean if noise is None else mean + std * noise).contiguous()
 
     def decode(self, latents: Tensor) -> Tensor:
-        """(B, 3, H, W) pixels in [-1, 1], differentiable in `latents`."""
-        parts = (latents / self.scale + self.shift).split(
-            max(1, DECODED_AT_ONCE // latents.shape[2:].numel())
-        )
-        return torch.cat([self.vae.decode(part).sample for part in parts]).float().clamp(-1, 1).contiguous()
+        """Return (B, 3, H, W) pixels in [-1, 1], which are differentiable in the latents."""
+        batch_size = max(1, DECODED_AT_ONCE // latents.shape[2:].numel())
+        unscaled = latents / self.scale + self.shift
+        pixels = torch.cat([self.vae.decode(part).sample for part in unscaled.split(batch_size)])
+        return pixels.float().clamp(-1, 1).contiguous()

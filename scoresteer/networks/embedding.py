@@ -4,17 +4,20 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.networks.layers import Context
+
+FREQUENCIES = 32
 
 
 class TimeEmbedding(nn.Module):
-    """An MLP on sines and cosines of the noise fraction u (B,), with frequencies from 1 to 100."""
+    """Maps noise fractions u (B,) to (B, width), by an MLP on waves with frequencies from 1 to 100."""
 
     frequencies: Tensor
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.logspace(0, 2, 32), persistent=False)
-        self.mlp = nn.Sequential(nn.Linear(64, width), nn.SiLU(), nn.Linear(width, width))
+        self.register_buffer("frequencies", torch.logspace(0, 2, FREQUENCIES), persistent=False)
+        self.mlp = nn.Sequential(nn.Linear(2 * FREQUENCIES, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, u: Tensor) -> Tensor:
         angles = u[:, None] * self.frequencies
@@ -22,10 +25,16 @@ class TimeEmbedding(nn.Module):
 
 
 class Embedding(nn.Module):
-    """(u, condition) -> (B, width): time plus each condition, with a learned vector for each null one.
+    """Maps noise fractions u (B,) and a condition to (B, width): the sum of their embeddings.
 
-    `label` is the number of classes, `vector` and `text` the widths of those conditions; 0 leaves one out.
-    Use it in your own network to get condition dropout and guidance for free.
+    Each condition has a learned null embedding, so a network that uses this module supports condition
+    dropout and guidance.
+
+    Args:
+        width: Length of the embedding.
+        label: Number of classes, or 0 for no labels.
+        vector: Length of the vector condition, or 0 for none.
+        text: Width of the text's token embeddings, or 0 for no text.
     """
 
     def __init__(self, width: int, label: int = 0, vector: int = 0, text: int = 0) -> None:
@@ -39,33 +48,39 @@ class Embedding(nn.Module):
     def forward(self, u: Tensor, condition: Condition) -> Tensor:
         return self.with_tokens(u, condition)[0]
 
-    def with_tokens(self, u: Tensor, condition: Condition) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """The embedding, and for text its tokens (B, 1 + L, width) with the mask of those that are there.
+    def with_tokens(self, u: Tensor, condition: Condition) -> tuple[Tensor, Context | None]:
+        """Return the embedding, and for text its tokens (B, 1 + L, width) with their mask.
 
-        The first token is the mean of the text, or the null vector: attention always has a key.
+        The first token is the mean of the text, or the null embedding, so attention always has a key.
         """
-        given, embedding, context = fields(condition), self.time(u), None
+        given = fields(condition)
+        embedding = self.time(u)
         if self.label is not None:
-            embedding = embedding + (
-                self.label(given["label"] + 1) if "label" in given else self.label.weight[0]
-            )
+            label = self.label(given["label"] + 1) if "label" in given else self.label.weight[0]
+            embedding = embedding + label
         if self.vector is not None:
             vector = given["vector"].reshape(len(u), 1, -1) if "vector" in given else None
-            embedding = embedding + self.vector(vector, len(u))[0][:, 0]
-        if self.text is not None:
-            context = self.text(given.get("text"), len(u))
-            embedding = embedding + context[0][:, 0]
-        return embedding, context
+            tokens, _ = self.vector(vector, len(u))
+            embedding = embedding + tokens[:, 0]
+        if self.text is None:
+            return embedding, None
+        tokens, mask = self.text(given.get("text"), len(u))
+        return embedding + tokens[:, 0], (tokens, mask)
 
 
 class _Continuous(nn.Module):
-    """Rows (B, L, D), of which NaN ones are absent -> their mean embedding, then each one's, and a mask."""
+    """Embeds rows (B, L, features), of which those with NaN are absent.
+
+    It returns tokens (B, 1 + L, width) and the mask (B, 1 + L) of those that are present. The first token is
+    the mean of the others, or the null embedding if all are absent.
+    """
 
     def __init__(self, features: int, width: int, normalise: bool = False) -> None:
         super().__init__()
         norm = nn.LayerNorm(features) if normalise else nn.Identity()  # text encoders differ widely in scale
         self.mlp = nn.Sequential(norm, nn.Linear(features, width), nn.SiLU(), nn.Linear(width, width))
-        self.null, self.features = nn.Parameter(torch.randn(width)), features
+        self.null = nn.Parameter(torch.randn(width))
+        self.features = features
 
     def forward(self, rows: Tensor | None, batch: int) -> tuple[Tensor, Tensor]:
         if rows is None:
@@ -73,5 +88,7 @@ class _Continuous(nn.Module):
         present = ~rows[..., :1].isnan()
         tokens = self.mlp(rows.nan_to_num().to(self.null.dtype))
         count = present.sum(1, keepdim=True)
-        mean = torch.where(count > 0, (tokens * present).sum(1, keepdim=True) / count.clamp(min=1), self.null)
-        return torch.cat([mean, tokens], 1), torch.cat([count >= 0, present], 1)[..., 0]
+        mean = (tokens * present).sum(1, keepdim=True) / count.clamp(min=1)
+        first = torch.where(count > 0, mean, self.null)
+        mask = torch.cat([present.new_ones(count.shape), present], 1)
+        return torch.cat([first, tokens], 1), mask[..., 0]

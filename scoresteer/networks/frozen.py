@@ -13,23 +13,29 @@ from scoresteer.errors import UserError
 
 
 def canonical(name: str | None) -> str | None:
-    """A hub id as it is, and a folder as its absolute path, so that a model can find it from anywhere."""
-    return str(path.resolve()) if name and (path := Path(name).expanduser()).is_dir() else name
+    """Return a hub id as it is, and a folder as its absolute path, so that it is found from anywhere."""
+    if not name:
+        return name
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.is_dir() else name
 
 
 @contextmanager
 def _no_weight_bars() -> Iterator[None]:
-    """transformers would draw a bar on each rank for a load that takes a moment."""
-    swap = getattr(sys.modules.get("transformers.utils.logging"), "set_tqdm_hook", lambda hook: None)
-    before = swap(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    """Hide the progress bar that transformers would draw on each rank, for a load that takes a moment."""
+    logging = sys.modules.get("transformers.utils.logging")
+    if logging is None or not hasattr(logging, "set_tqdm_hook"):  # it is not in use, or has no such hook
+        yield
+        return
+    before = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        swap(before)
+        logging.set_tqdm_hook(before)
 
 
 class Frozen(nn.Module):
-    """Stays in evaluation mode whatever holds it."""
+    """A pretrained model from the folder or hub id `name`. It always stays in evaluation mode."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

@@ -12,6 +12,10 @@ from torch import nn
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.errors import UserError
 
+# glibc's numbers for the parameters of `mallopt`.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 
 def has_bfloat16(device: torch.device) -> bool:
     """Return whether the device computes in bfloat16 natively. SCORESTEER_BF16=1 or 0 forces the answer."""
@@ -34,11 +38,9 @@ def default_device(device: str | torch.device | None = None) -> torch.device:
     """Return the given device, or else this process's GPU if there is one."""
     if device is not None:
         return torch.device(device)
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def keep_freed_memory() -> None:
@@ -47,13 +49,13 @@ def keep_freed_memory() -> None:
     This lasts for the process, so only the commands call it.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**30)
-        libc.mallopt(mmap_threshold, 2**25)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
-    """Lightning's name for the precision. `auto` is the fastest one that needs no loss scaling."""
+    """Return Lightning's name for the precision. `auto` is the fastest one that needs no loss scaling."""
     if precision != "auto":
         return precision
     return "bf16-mixed" if fast_dtype(device) else "32-true"
@@ -82,7 +84,7 @@ def prepare_for_sampling(model: nn.Module, precision: str, device: torch.device)
 
 @contextmanager
 def in_float32(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Run the model without autocast for a while, whether that is the caller's or its own."""
+    """Turn off the caller's autocast and the model's own inside the block."""
     before = {network: network.autocast for network in _networks(model)}
     set_autocast(model, None)
     try:

@@ -28,9 +28,13 @@ def hold(revisions: Iterable[str]) -> None:
         _revisions[repository] = commit
 
 
+def _is_path(name: str) -> bool:
+    return Path(name).is_absolute() or Path(name).is_dir()
+
+
 def address(name: str) -> Address:
     """Return the address of a folder, of `owner/name`, or of `owner/name/subfolder`."""
-    if Path(name).is_absolute() or Path(name).is_dir():
+    if _is_path(name):
         return Address(name, "", None)
     parts = name.split("/")
     repository = "/".join(parts[:2])
@@ -39,7 +43,7 @@ def address(name: str) -> Address:
 
 def local_folder(name: str) -> Path | None:
     """Return the folder that holds the model's files, or None if it has not been downloaded."""
-    if Path(name).is_absolute() or Path(name).is_dir():
+    if _is_path(name):
         return Path(name) if Path(name).is_dir() else None
     root, subfolder, revision = address(name)
     hub = require("huggingface_hub", "pretrained")
@@ -59,7 +63,8 @@ def revision_of(name: str) -> str | None:
     if folder is None or Path(name).is_dir():
         return None
     root, subfolder, _ = address(name)
-    return f"{root}@{folder.parts[-1 - len(Path(subfolder).parts)]}"
+    commit = folder.parts[-1 - len(Path(subfolder).parts)]  # the cache has snapshots/COMMIT/SUBFOLDER
+    return f"{root}@{commit}"
 
 
 def files_digest(name: str) -> str | None:
@@ -77,13 +82,16 @@ def files_digest(name: str) -> str | None:
 
 
 def file_digest(path: Path) -> str:
-    """Return the file's SHA-256. It is remembered for as long as the file keeps its size and its times."""
+    """Return the file's SHA-256. It is cached for as long as the file keeps its size and its times."""
     status = path.stat()
     stamp = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    known = cache_dir("digests") / hashlib.sha256(stamp.encode()).hexdigest()
-    found = known.read_text("ascii", "replace") if known.exists() else ""
-    if found[:64] * 2 != found or not found:  # it is stored twice, so that damage shows
-        with path.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest() * 2
-        write_text(known, found)
-    return found[:64]
+    cached = cache_dir("digests") / hashlib.sha256(stamp.encode()).hexdigest()
+    if cached.exists():
+        text = cached.read_text("ascii", "replace")
+        digest = text[:64]
+        if digest and text == digest * 2:  # it is stored twice, so that damage shows
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    write_text(cached, digest * 2)
+    return digest

@@ -7,18 +7,30 @@ from torch import nn
 
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.networks.hub import files_digest
-from scoresteer.networks.model import Model
-from scoresteer.networks.pretrained.latent import Latent
+from scoresteer.networks.model import DescribedDenoiser
+from scoresteer.networks.pretrained.family import Pretrained
 from scoresteer.networks.weights import digest
 
 
 def short_hash(*parts: object) -> str:
+    """Return 16 hexadecimal digits that depend on the `repr` of the parts."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def _encoders(model: Model) -> list[str | None]:
-    names = (model.signature.autoencoder, model.signature.text_encoder)
+def _encoders(model: Pretrained | DescribedDenoiser) -> list[str | None] | None:
+    """Return the digest of each encoder's files."""
+    names = model.encoder_names()
+    if names is None:
+        return None
     return [files_digest(name) if name else None for name in names]
+
+
+def _public_config(network: nn.Module) -> list[tuple[str, object]]:
+    """Return the settings of a diffusers network, without its private notes of versions and paths."""
+    config = getattr(network, "config", None)
+    if not isinstance(config, dict):
+        return []
+    return sorted((key, value) for key, value in config.items() if not key.startswith("_"))
 
 
 def _process(model: NetworkDenoiser) -> list[str]:
@@ -35,7 +47,7 @@ def base_digest(base: nn.Module) -> str:
     own models are left to that model's own pins.
     """
     process = _process(base) if isinstance(base, NetworkDenoiser) else None
-    encoders = _encoders(base) if isinstance(base, Latent) else None
+    encoders = _encoders(base) if isinstance(base, Pretrained) else None
     return f"{digest(base.state_dict())}-{short_hash(process, encoders)}"
 
 
@@ -44,12 +56,8 @@ def model_digest(model: nn.Module) -> str:
     described: list[object] = [digest(model.state_dict())]
     for part in model.modules():
         if isinstance(part, NetworkDenoiser):
-            config = getattr(part.network, "config", None)
-            public = (
-                [item for item in config.items() if item[0][0] != "_"] if isinstance(config, dict) else []
-            )
-            described += [_process(part), part.shape, part.classes, sorted(public)]
-        if isinstance(part, Model):
+            described += [_process(part), part.shape, part.classes, _public_config(part.network)]
+        if isinstance(part, DescribedDenoiser):
             _ = part.autoencoder  # it may still have to be downloaded
-            described += _encoders(part)
+            described += _encoders(part) or []
     return short_hash(*described)

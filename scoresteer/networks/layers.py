@@ -1,12 +1,15 @@
 """Layers that both backbones use."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Context = tuple[Tensor, Tensor]  # tokens (B, L, D), and the mask (B, L) of those that are there
+from scoresteer.errors import UserError
+
+Context = tuple[Tensor, Tensor | None]  # tokens (B, L, D), and the mask (B, L) of those that are present
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
@@ -18,30 +21,54 @@ class Fused(nn.Linear):
         self.parts = parts
 
 
+def image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
+    """Return the shape as (C, H, W), the only kind that the built-in backbones take."""
+    if len(shape) != 3:
+        raise UserError(
+            f"The built-in backbones take samples of shape (C, H, W), not {tuple(shape)}. "
+            "Set model.network=file.py:Class."
+        )
+    return shape[0], shape[1], shape[2]
+
+
 def zeroed(layer: Layer) -> Layer:
+    """Set the layer's parameters to zero, and return it."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
 
 
+def normalise(x: Tensor) -> Tensor:
+    """Return the layer norm of x over its last axis, with no learned scale or shift."""
+    return F.layer_norm(x, x.shape[-1:])
+
+
 def modulate(x: Tensor, shift: Tensor, gain: Tensor) -> Tensor:
-    """Adaptive layer norm: shift + (1 + gain) LN(x)."""
-    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:]), 1 + gain)
+    """Return the adaptive layer norm shift + (1 + gain) LN(x)."""
+    return torch.addcmul(shift, normalise(x), 1 + gain)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
-    """Fused attention over (B, N, D) tokens, with normalised queries and keys (Dehghani et al., 2023)."""
+    """Return the attention of queries (B, N, D) to keys and values (B, L, D), as (B, N, D).
+
+    Queries and keys are normalised (Dehghani et al., 2023). `mask` (B, L) marks the keys that are present.
+    """
     q, k, v = (part.unflatten(-1, (heads, -1)) for part in (q, k, v))
-    q, k = (F.layer_norm(part, part.shape[-1:]).to(v.dtype) for part in (q, k))
-    mask = None if mask is None else mask[:, None, None]
+    q = normalise(q).to(v.dtype)
+    k = normalise(k).to(v.dtype)
+    if mask is not None:
+        mask = mask[:, None, None]
     mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
     return mixed.transpose(1, 2).flatten(2)
 
 
 class SelfAttention(nn.Module):
+    """Multi-head attention among tokens (B, N, width)."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.qkv, self.out = Fused(width, width, 3, bias=False), nn.Linear(width, width, bias=False)
+        self.qkv = Fused(width, width, 3, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
         self.heads = heads
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,13 +77,16 @@ class SelfAttention(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    """A residual branch that reads the context. It starts at zero."""
+    """A residual branch by which tokens (B, N, width) read tokens (B, L, context). It starts at zero."""
 
     def __init__(self, width: int, context: int, heads: int) -> None:
         super().__init__()
-        self.query, self.kv = nn.Linear(width, width, bias=False), Fused(context, width, 2, bias=False)
-        self.out, self.heads = zeroed(nn.Linear(width, width, bias=False)), heads
+        self.query = nn.Linear(width, width, bias=False)
+        self.kv = Fused(context, width, 2, bias=False)
+        self.out = zeroed(nn.Linear(width, width, bias=False))
+        self.heads = heads
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        k, v = self.kv(context[0]).chunk(2, -1)
-        return self.out(attend(self.query(F.layer_norm(x, x.shape[-1:])), k, v, self.heads, context[1]))
+        tokens, mask = context
+        k, v = self.kv(tokens).chunk(2, -1)
+        return self.out(attend(self.query(normalise(x)), k, v, self.heads, mask))

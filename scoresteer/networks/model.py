@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import NetworkDenoiser, check_labels
-from scoresteer.diffusion.schedules import SCHEDULES
+from scoresteer.diffusion.schedules import SCHEDULES, Schedule
 from scoresteer.errors import UserError
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.own import in_data_units, own_network
@@ -17,28 +17,73 @@ from scoresteer.networks.unet import UNet
 from scoresteer.settings.model import Architecture, Signature
 
 
-class Model(NetworkDenoiser):
-    """One of our backbones, sized for the data. Its autoencoder and text encoder load on first use."""
+def check_taken(condition: Condition, taken: Sequence[str]) -> None:
+    """Refuse a condition with a field that is not among those `taken`."""
+    for name in fields(condition):
+        if name not in taken:
+            takes = f"takes only {' and '.join(taken)}" if taken else "is unconditional"
+            raise UserError(f"This model {takes}, so it cannot be given a {name}.")
+
+
+class DescribedDenoiser(NetworkDenoiser):
+    """A denoiser whose `signature` describes what it takes and makes.
+
+    The autoencoder and the text encoder that the signature names load on first use.
+    """
+
+    def __init__(self, network: nn.Module, signature: Signature, schedule: Schedule, prediction: str) -> None:
+        super().__init__(network, signature.shape, schedule, prediction, signature.classes)
+        self.signature = signature
+        self.conditions = signature.conditions
+
+    # As cached properties, these two stay out of the state dict.
+    @cached_property
+    def autoencoder(self) -> Autoencoder | None:
+        name = self.signature.autoencoder
+        return Autoencoder(name) if name else None
+
+    @cached_property
+    def text_encoder(self) -> TextEncoder | None:
+        name = self.signature.text_encoder
+        return TextEncoder(name, self.signature.text_length) if name else None
+
+    def encoder_names(self) -> list[str | None] | None:
+        """Return the names of the autoencoder and of the text encoder, with None for one that it lacks."""
+        return [self.signature.autoencoder, self.signature.text_encoder]
+
+    def decode(self, x: Tensor) -> Tensor:
+        if self.signature.center:
+            return in_data_units(x, self.signature)
+        if self.autoencoder is None:
+            return x
+        return self.autoencoder.to(x.device).decode(x)
+
+    def read(self, words: Sequence[str]) -> Condition:
+        """Return the condition for prompts if the model reads text, and else for class names or indices."""
+        if "text" not in self.signature.conditions or self.text_encoder is None:
+            return super().read(words)
+        return {"text": self.text_encoder.to(self.device)(list(words))}
+
+    def check(self, condition: Condition) -> None:
+        sizes = self.signature.sizes()
+        check_taken(condition, list(sizes))
+        for name, value in fields(condition).items():
+            width = value.shape[-1] if value.ndim > 1 else 1
+            if name == "label":
+                check_labels(value, sizes[name])
+            elif width != sizes[name]:
+                raise UserError(
+                    f"This model's {name} has {sizes[name]} numbers, but the one given has {width}."
+                )
+
+
+class Model(DescribedDenoiser):
+    """The backbone or the user's own network that `architecture` names, sized for the data's `signature`."""
 
     def __init__(self, architecture: Architecture, signature: Signature) -> None:
-        shape, sizes = signature.shape, signature.sizes()
-        network: nn.Module
-        if architecture.network:
-            network = own_network(architecture, signature)
-        elif len(shape) != 3:
-            raise UserError(
-                f"The built-in backbones take samples of shape (C, H, W), not {shape}. "
-                "Set model.network=file.py:Class."
-            )
-        elif architecture.backbone == "unet":
-            network = UNet(shape, architecture.unet, **sizes)
-        else:
-            network = Transformer(shape, architecture.transformer, **sizes)
-        super().__init__(
-            network, shape, SCHEDULES[architecture.schedule], architecture.prediction, signature.classes
-        )
+        network = _network(architecture, signature)
+        super().__init__(network, signature, SCHEDULES[architecture.schedule], architecture.prediction)
         self.architecture = architecture
-        self.signature, self.conditions = signature, signature.conditions
 
     def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         given = fields(condition)
@@ -46,36 +91,10 @@ class Model(NetworkDenoiser):
             return super().output(x, t, next(iter(given.values()), None))
         return super().output(x, t, given or None)
 
-    # As cached properties, these two stay out of the state dict.
-    @cached_property
-    def autoencoder(self) -> Autoencoder | None:
-        return Autoencoder(self.signature.autoencoder) if self.signature.autoencoder else None
 
-    @cached_property
-    def text_encoder(self) -> TextEncoder | None:
-        name = self.signature.text_encoder
-        return TextEncoder(name, self.signature.text_length) if name else None
-
-    def decode(self, x: Tensor) -> Tensor:
-        if self.signature.center:
-            return in_data_units(x, self.signature)
-        return x if self.autoencoder is None else self.autoencoder.to(x.device).decode(x)
-
-    def read(self, words: Sequence[str]) -> Condition:
-        """Prompts for a model conditioned on text, and otherwise class names or indices."""
-        if "text" not in self.signature.conditions or self.text_encoder is None:
-            return super().read(words)
-        return {"text": self.text_encoder.to(self.device)(list(words))}
-
-    def check(self, condition: Condition) -> None:
-        sizes = self.signature.sizes()
-        for name, value in fields(condition).items():
-            if name not in sizes:
-                takes = f"takes only {' and '.join(sizes)}" if sizes else "is unconditional"
-                raise UserError(f"This model {takes}, so it cannot be given a {name}.")
-            if name == "label":
-                check_labels(value, sizes[name])
-            elif (width := value.shape[-1] if value.ndim > 1 else 1) != sizes[name]:
-                raise UserError(
-                    f"This model's {name} has {sizes[name]} numbers, but the one given has {width}."
-                )
+def _network(architecture: Architecture, signature: Signature) -> nn.Module:
+    if architecture.network:
+        return own_network(architecture, signature)
+    if architecture.backbone == "unet":
+        return UNet(signature.shape, **architecture.unet.model_dump() | signature.sizes())
+    return Transformer(signature.shape, **architecture.transformer.model_dump() | signature.sizes())

@@ -10,26 +10,31 @@ from scoresteer.settings.model import Architecture, Signature
 
 
 def own_network(architecture: Architecture, signature: Signature) -> nn.Module:
-    """`model.network`, given `model.arguments` and those of shape, label, vector and text that it names."""
-    make = trusted.load(str(architecture.network), architecture.digest)
-    parameters = inspect.signature(make)
+    """Build `model.network` from `model.arguments`, and any of shape, label, vector and text it takes."""
+    build = trusted.load(str(architecture.network), architecture.digest)
+    call = inspect.signature(build)
     sizes = {"shape": signature.shape, "label": 0, "vector": 0, "text": 0} | signature.sizes()
-    arguments = {name: size for name, size in sizes.items() if name in parameters.parameters}
+    arguments = {name: size for name, size in sizes.items() if name in call.parameters}
+    arguments |= architecture.arguments
     try:
-        parameters.bind(**arguments | architecture.arguments)
+        call.bind(**arguments)
     except TypeError as error:
-        raise UserError(f"model.arguments do not fit {architecture.network}{parameters}: {error}.") from None
-    if not isinstance(network := make(**arguments | architecture.arguments), nn.Module):
+        raise UserError(f"model.arguments do not fit {architecture.network}{call}: {error}.") from None
+    network = build(**arguments)
+    if not isinstance(network, nn.Module):
         raise UserError(f"{architecture.network} gave a {type(network).__name__}. It must make an nn.Module.")
     return network
 
 
 def in_data_units(x: Tensor, signature: Signature) -> Tensor:
     """Undo the standardising of arrays: center + spread x, along the first axis of each sample."""
-    center, spread = x.new_tensor([signature.center, signature.spread]).view(2, -1, *[1] * (x.ndim - 2))
+    shape = [-1] + [1] * (x.ndim - 2)
+    center = x.new_tensor(signature.center).view(shape)
+    spread = x.new_tensor(signature.spread).view(shape)
     return center + spread * x
 
 
 def makes_arrays(model: nn.Module) -> bool:
-    """Whether this is, or guides, a model that was trained on arrays of numbers and not on images."""
-    return any(getattr(getattr(part, "signature", None), "center", ()) for part in model.modules())
+    """Return whether this is, or guides, a model that was trained on arrays of numbers and not on images."""
+    signatures = (getattr(part, "signature", None) for part in model.modules())
+    return any(isinstance(signature, Signature) and signature.center for signature in signatures)

@@ -1,5 +1,6 @@
 """Networks that read a sample and give a few numbers: class logits, a regression, or log h."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -16,40 +17,53 @@ SMALLEST_SIDE = 4
 
 
 class _Block(nn.Module):
-    """A residual block, scaled and shifted by the time. Its gradient is smooth, and each sample's own."""
+    """A residual block, scaled and shifted by the time. It is smooth, and mixes no samples."""
 
     def __init__(self, width: int, time: int, kernel: int) -> None:
         super().__init__()
-        self.norm, self.film = nn.GroupNorm(1, width), nn.Linear(time, 2 * width)
-        self.first, self.second = (nn.Conv2d(width, width, k, padding=k // 2) for k in (kernel, 1))
+        self.norm = nn.GroupNorm(1, width)
+        self.film = nn.Linear(time, 2 * width)
+        self.first = nn.Conv2d(width, width, kernel, padding=kernel // 2)
+        self.second = nn.Conv2d(width, width, 1)
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         gain, shift = self.film(time)[..., None, None].chunk(2, 1)
-        return x + self.second(silu(self.first(silu(self.norm(x))) * (1 + gain) + shift))
+        h = self.first(silu(self.norm(x)))
+        return x + self.second(silu(h * (1 + gain) + shift))
 
 
 class Encoder(nn.Module):
-    """(x, u) -> (B, outputs). Images are halved down to a side of about 4; other shapes go through an MLP."""
+    """Maps x (B, *shape) and noise fractions u (B,) to (B, outputs).
+
+    Images are halved down to a side of about 4, with `blocks` residual blocks at each size, the first of
+    `width` channels. Samples of other shapes are taken as one pixel, which makes the network an MLP.
+    """
 
     def __init__(self, shape: Sequence[int], outputs: int, width: int = 32, blocks: int = 1) -> None:
         super().__init__()
-        self.image, self.time = len(shape) == 3, TimeEmbedding(2 * width)
-        channels, rows, columns = shape if self.image else (torch.Size(shape).numel(), 1, 1)
-        self.downs, self.stages = nn.ModuleList(), nn.ModuleList()
-        kernel = 3 if self.image else 1
+        self.takes_images = len(shape) == 3
+        self.time = TimeEmbedding(2 * width)
+        self.downs = nn.ModuleList()
+        self.stages = nn.ModuleList()
+        channels, rows, columns = shape if self.takes_images else (math.prod(shape), 1, 1)
+        kernel = 3 if self.takes_images else 1
         while len(self.downs) < 2 or max(rows, columns) > SMALLEST_SIDE:
             wider = width * min(2 ** len(self.downs), 8)
-            self.downs.append(nn.Conv2d(channels, wider, kernel, 2, kernel // 2))
+            self.downs.append(nn.Conv2d(channels, wider, kernel, stride=2, padding=kernel // 2))
             self.stages.append(nn.ModuleList(_Block(wider, 2 * width, kernel) for _ in range(blocks)))
-            channels, rows, columns = wider, (rows + 1) // 2, (columns + 1) // 2
+            channels = wider
+            rows = math.ceil(rows / 2)
+            columns = math.ceil(columns / 2)
         self.head = nn.Linear(channels * rows * columns, outputs)
         nn.init.zeros_(self.head.weight)
 
     def forward(self, x: Tensor, u: Tensor) -> Tensor:
-        x, time = x if self.image else x.reshape(len(x), -1, 1, 1), silu(self.time(u))
+        if not self.takes_images:
+            x = x.reshape(len(x), -1, 1, 1)
+        time = silu(self.time(u))
         for down, stage in zip(self.downs, self.stages, strict=True):
             x = down(x)
-            for block in stage:  # type: ignore[attr-defined]
+            for block in stage.children():
                 x = block(x, time)
         return self.head(silu(x).flatten(1))
 
@@ -71,7 +85,9 @@ class Predictor(nn.Module):
         network: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.shape, self.schedule, self.classes = tuple(shape), schedule, list(classes)
+        self.shape = tuple(shape)
+        self.schedule = schedule
+        self.classes = list(classes)
         self.network = Encoder(shape, outputs) if network is None else network
         self.bias = nn.Parameter(torch.zeros(outputs))
 
@@ -84,10 +100,8 @@ class Predictor(nn.Module):
         if self.schedule is None or t is None:
             return self.bias + self.network(x, x.new_zeros(len(x)))
         alpha, sigma = self.schedule(per_sample(t, x.flatten(1)))
-        return (
-            self.bias
-            + alpha / torch.hypot(alpha, sigma) * self.network(*network_inputs(self.schedule, x, t)).float()
-        )
+        output = self.network(*network_inputs(self.schedule, x, t)).float()
+        return self.bias + alpha / torch.hypot(alpha, sigma) * output
 
 
 class LogH(Predictor):
@@ -105,7 +119,7 @@ class LogH(Predictor):
         classes: Sequence[str] = (),
         network: nn.Module | None = None,
     ) -> None:
-        super().__init__(shape, len(classes) or 1, schedule, classes, network)
+        super().__init__(shape, max(1, len(classes)), schedule, classes, network)
         self.register_buffer("offset", torch.zeros(len(self.bias)))
 
     def forward(self, x: Tensor, t: Tensor | None = None) -> Tensor:

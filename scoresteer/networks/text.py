@@ -12,8 +12,18 @@ from scoresteer.settings.data import TEXT_LENGTH
 
 
 def pad(text: Tensor, length: int) -> Tensor:
-    """(B, L, D) embeddings, extended to `length` with rows of NaN."""
+    """Return (B, L, D) embeddings, extended to `length` with rows of NaN."""
     return torch.nn.functional.pad(text, (0, 0, 0, length - text.shape[1]), value=torch.nan)
+
+
+def _is_in_pipeline(name: str) -> bool:
+    """Return whether the name is `PIPELINE/text_encoder`, for a pipeline's folder or hub id."""
+    path = Path(name)
+    if path.name != "text_encoder":
+        return False
+    if path.is_absolute():
+        return (path.parent / "tokenizer").is_dir()
+    return len(path.parts) == 3
 
 
 class TextEncoder(Frozen):
@@ -25,33 +35,34 @@ class TextEncoder(Frozen):
     def __init__(self, name: str, max_length: int = TEXT_LENGTH) -> None:
         super().__init__(name)
         transformers = require("transformers", "pretrained")
-        path = Path(self.name)
-        beside = (path.parent / "tokenizer").is_dir() if path.is_absolute() else len(path.parts) == 3
-        self.unmasked = beside and path.name == "text_encoder"
-        root, folder, words = (
-            (str(path.parent), path.name, "tokenizer") if self.unmasked else (self.name, "", "")
-        )
+        self.unmasked = _is_in_pipeline(self.name)
+        root = str(Path(self.name).parent) if self.unmasked else self.name
+        model_folder = "text_encoder" if self.unmasked else ""
+        tokenizer_folder = "tokenizer" if self.unmasked else ""
         source = {"revision": address(root).revision, "trust_remote_code": False}
         with self.loading("text encoder"):
-            config = transformers.AutoConfig.from_pretrained(root, subfolder=folder, **source)
-            known = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
-            kind = transformers.AutoModelForTextEncoding if known else transformers.AutoModel
-            model = kind.from_pretrained(
-                root, subfolder=folder, use_safetensors=True, dtype=torch.float32, **source
+            config = transformers.AutoConfig.from_pretrained(root, subfolder=model_folder, **source)
+            has_text_class = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+            loader = transformers.AutoModelForTextEncoding if has_text_class else transformers.AutoModel
+            model = loader.from_pretrained(
+                root, subfolder=model_folder, use_safetensors=True, dtype=torch.float32, **source
             )
-            both = model.config.is_encoder_decoder and not known
-            self.model = model.get_encoder() if both else getattr(model, "text_model", model)
+            if model.config.is_encoder_decoder and not has_text_class:
+                self.model = model.get_encoder()
+            else:
+                self.model = getattr(model, "text_model", model)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                root, subfolder=words, padding_side="right", **source
+                root, subfolder=tokenizer_folder, padding_side="right", **source
             )
-            self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+            if not self.tokenizer.pad_token:
+                self.tokenizer.pad_token = self.tokenizer.eos_token
             self.dim: int = config.get_text_config().hidden_size
         most: int = self.tokenizer.model_max_length
         self.max_length = most if self.unmasked else min(max_length, most)
 
     @torch.no_grad()
     def states(self, captions: list[str]) -> Tensor:
-        """float32 (B, L, D), with NaN at masked padding. An empty caption is encoded like any other."""
+        """Return float32 (B, L, D), with NaN at masked padding. An empty caption is encoded as any is."""
         device = next(self.parameters()).device
         padding = "max_length" if self.unmasked else "longest"
         tokens = self.tokenizer(
@@ -65,11 +76,12 @@ class TextEncoder(Frozen):
         return states if mask is None else states.masked_fill(mask[..., None] == 0, torch.nan)
 
     def forward(self, captions: list[str]) -> Tensor:
-        """The states, with an empty caption all NaN: the null condition. Repeats are encoded once."""
-        rows = {caption: row for row, caption in enumerate(dict.fromkeys(c.strip() for c in captions))}
-        if not any(rows):
+        """Return the `states`, but all NaN for an empty caption, the null one. Repeats are encoded once."""
+        captions = [caption.strip() for caption in captions]
+        if not any(captions):
             return next(self.parameters()).new_full((len(captions), 1, self.dim), torch.nan)
+        rows = {caption: row for row, caption in enumerate(dict.fromkeys(captions))}
         states = self.states(list(rows))
         if "" in rows:
             states[rows[""]] = torch.nan
-        return states[[rows[caption.strip()] for caption in captions]]
+        return states[[rows[caption] for caption in captions]]

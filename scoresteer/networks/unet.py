@@ -1,15 +1,28 @@
 """A U-Net with adaptive group norm and attention at its coarse levels (Dhariwal and Nichol, 2021)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition
+from scoresteer.networks.anatomy import Anatomy, Levels
 from scoresteer.networks.embedding import Embedding
-from scoresteer.networks.layers import Context, CrossAttention, Fused, SelfAttention, zeroed
+from scoresteer.networks.encoder_copies import EncoderCopy, UNetCopy, decoder_blocks, trainable_copy
+from scoresteer.networks.layers import (
+    Context,
+    CrossAttention,
+    Fused,
+    SelfAttention,
+    image_shape,
+    normalise,
+    zeroed,
+)
 from scoresteer.settings import model as settings
+
+DEFAULT = settings.UNet()
 
 
 def _norm(channels: int) -> nn.GroupNorm:
@@ -28,9 +41,12 @@ class ResidualBlock(nn.Module):
         self, inputs: int, width: int, embedding: int, dropout: float, attention: bool, text: bool
     ) -> None:
         super().__init__()
-        self.norm_in, self.conv_in = _norm(inputs), nn.Conv2d(inputs, width, 3, padding=1)
-        self.modulation, self.dropout = Fused(embedding, width, 2), nn.Dropout(dropout)
-        self.norm_out, self.conv_out = _norm(width), zeroed(nn.Conv2d(width, width, 3, padding=1))
+        self.norm_in = _norm(inputs)
+        self.conv_in = nn.Conv2d(inputs, width, 3, padding=1)
+        self.modulation = Fused(embedding, width, 2)
+        self.dropout = nn.Dropout(dropout)
+        self.norm_out = _norm(width)
+        self.conv_out = zeroed(nn.Conv2d(width, width, 3, padding=1))
         self.skip = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
         heads = width // 64 if width % 64 == 0 else 1
         self.attention = SelfAttention(width, heads) if attention else None
@@ -40,61 +56,137 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: Tensor, embedding: Tensor, context: Context | None) -> Tensor:
         shift, gain = self.modulation(embedding)[..., None, None].chunk(2, 1)
-        h = torch.addcmul(shift, self.norm_out(self.conv_in(F.silu(self.norm_in(x)))), 1 + gain)
+        h = self.conv_in(F.silu(self.norm_in(x)))
+        h = torch.addcmul(shift, self.norm_out(h), 1 + gain)
         x = self.skip(x) + self.conv_out(self.dropout(F.silu(h)))
         if self.attention is None:
             return x
         tokens = x.flatten(2).mT
-        change = self.attention(F.layer_norm(tokens, tokens.shape[-1:]))
+        change = self.attention(normalise(tokens))
         if self.cross is not None:
             change = change + self.cross(tokens + change, context)
         return x + change.mT.reshape(x.shape)
 
 
-class UNet(nn.Module):
-    """(x, u, condition) -> a tensor shaped like x, which is (B, *shape) for any shape (C, H, W).
+def _encode(
+    down: nn.ModuleList, middle: nn.ModuleList, h: Tensor, embedding: Tensor, context: Context | None
+) -> tuple[list[Tensor], Tensor]:
+    """Run the way down and the middle. Return the skips, finest first, and the middle's output."""
+    skips = []
+    for level, blocks in enumerate(down):
+        if level > 0:
+            h = F.avg_pool2d(h, 2, ceil_mode=True)
+        skips.append(h)
+        for block in blocks.children():
+            h = block(h, embedding, context)
+            skips.append(h)
+    for block in middle:
+        h = block(h, embedding, context)
+    return skips, h
 
-    `conditions` are the sizes that `Embedding` takes.
+
+class UNet(nn.Module):
+    """Maps x (B, *shape), noise fractions u (B,) and a condition to a tensor shaped like x.
+
+    The sizes are the keys of the config's `model.unet`, with its limits. `size` holds them.
+
+    Args:
+        shape: (C, H, W) of one sample. The sides need not be powers of two.
+        widths: Channels at each level, in multiples of 8. Each level halves the resolution.
+        blocks: Residual blocks per level on the way down. The way up has one more.
+        attention: The levels with attention, counted from 0. The middle always has it.
+        dropout: Dropout inside the residual blocks.
+        label: Number of classes, or 0 for no labels.
+        vector: Length of the vector condition, or 0 for none.
+        text: Width of the text's token embeddings, or 0 for no text.
     """
 
-    def __init__(self, shape: tuple[int, ...], size: settings.UNet | None = None, **conditions: int) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        *,
+        widths: Sequence[int] = DEFAULT.widths,
+        blocks: int = DEFAULT.blocks,
+        attention: Sequence[int] = DEFAULT.attention,
+        dropout: float = DEFAULT.dropout,
+        label: int = 0,
+        vector: int = 0,
+        text: int = 0,
+    ) -> None:
         super().__init__()
-        self.size = size = size or settings.UNet()
-        channels, embedding, text = size.widths[0], 4 * size.widths[0], bool(conditions.get("text"))
-        self.embedding = Embedding(embedding, **conditions)
-        self.stem = nn.Conv2d(shape[0], channels, 3, padding=1)
+        size = settings.UNet.given(
+            {"widths": widths, "blocks": blocks, "attention": attention, "dropout": dropout}
+        )
+        image_channels = image_shape(shape)[0]
+        channels = size.widths[0]
+        embedding = 4 * channels
+        self.size = size
+        self.embedding = Embedding(embedding, label, vector, text)
+        self.stem = nn.Conv2d(image_channels, channels, 3, padding=1)
+        self.down = nn.ModuleList()
+        self.up = nn.ModuleList()
 
-        def block(width: int, attention: bool, skip: int = 0) -> ResidualBlock:
-            nonlocal channels
-            inputs, channels = channels + skip, width
-            return ResidualBlock(inputs, width, embedding, size.dropout, attention, text)
+        def block(inputs: int, width: int, attends: bool) -> ResidualBlock:
+            return ResidualBlock(inputs, width, embedding, size.dropout, attends, text > 0)
 
-        self.down, self.up, skips = nn.ModuleList(), nn.ModuleList(), []
+        skips = []
         for level, width in enumerate(size.widths):
-            skips += [channels] + [width] * size.blocks
-            self.down.append(nn.ModuleList(block(width, level in size.attention) for _ in range(size.blocks)))
-        self.middle = nn.ModuleList([block(channels, True), block(channels, False)])
+            stage = nn.ModuleList()
+            skips.append(channels)
+            for _ in range(size.blocks):
+                stage.append(block(channels, width, level in size.attention))
+                channels = width
+                skips.append(channels)
+            self.down.append(stage)
+        self.middle = nn.ModuleList([block(channels, channels, True), block(channels, channels, False)])
         for level, width in reversed(list(enumerate(size.widths))):
-            attention = level in size.attention
-            self.up.append(
-                nn.ModuleList(block(width, attention, skips.pop()) for _ in range(size.blocks + 1))
-            )
-        self.norm, self.head = _norm(channels), zeroed(nn.Conv2d(channels, shape[0], 3, padding=1))
+            stage = nn.ModuleList()
+            for _ in range(size.blocks + 1):
+                stage.append(block(channels + skips.pop(), width, level in size.attention))
+                channels = width
+            self.up.append(stage)
+        self.norm = _norm(channels)
+        self.head = zeroed(nn.Conv2d(channels, image_channels, 3, padding=1))
 
     def forward(self, x: Tensor, u: Tensor, condition: Condition = None) -> Tensor:
         embedding, context = self.embedding.with_tokens(u, condition)
-        embedding, skips = F.silu(embedding), []
+        embedding = F.silu(embedding)
         h = self.stem(x).contiguous(memory_format=torch.channels_last)
-        for level, blocks in enumerate(self.down):
-            h = F.avg_pool2d(h, 2, ceil_mode=True) if level else h
-            skips.append(h)
-            for block in blocks:  # type: ignore[attr-defined]
-                h = block(h, embedding, context)
-                skips.append(h)
-        for block in self.middle:
-            h = block(h, embedding, context)
+        skips, h = _encode(self.down, self.middle, h, embedding, context)
         for level, blocks in enumerate(self.up):
-            h = _enlarge(h, skips[-1].shape[2:]) if level else h
-            for block in blocks:  # type: ignore[attr-defined]
+            if level > 0:
+                h = _enlarge(h, skips[-1].shape[2:])
+            for block in blocks.children():
                 h = block(torch.cat([h, skips.pop()], 1), embedding, context)
         return self.head(F.silu(self.norm(h)))
+
+
+class _Copy(UNetCopy):
+    entry = "down.0.0"
+
+    def __init__(self, network: UNet, decoder: dict[str, int], factor: int) -> None:
+        inputs = [len(network.get_parameter(f"{name}.norm_in.weight")) for name in decoder]
+        super().__init__(decoder, inputs, factor)
+        self.down = trainable_copy(network.down)
+        self.middle = trainable_copy(network.middle)
+
+    def forward(self, control: Tensor, h: Tensor, embedding: Tensor, context: Context | None) -> list[Tensor]:
+        skips, middle = _encode(self.down, self.middle, h + self.hint(control), embedding, context)
+        return self.residuals(skips, middle)
+
+
+class UNetAnatomy(Anatomy):
+    network: UNet
+    lora_targets = ("attention.*", "cross.*", "modulation")
+    modulations = ("modulation",)
+    levels = Levels("down", "up")
+
+    @classmethod
+    def describes(cls, network: nn.Module) -> bool:
+        return isinstance(network, UNet)
+
+    def block_width(self, module: nn.Module) -> int | None:
+        return module.conv_out.out_channels if isinstance(module, ResidualBlock) else None
+
+    def copy_encoder(self, factor: int) -> EncoderCopy:
+        return _Copy(self.network, decoder_blocks(self.blocks()), factor)

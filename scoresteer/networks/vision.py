@@ -19,6 +19,11 @@ class Vision(Frozen):
     """The model's `output` for images in [-1, 1], with its preprocessing made differentiable.
 
     By default that is its embedding of the image: the pooled output, or the first token if it has no pooler.
+
+    Args:
+        name: A hub id or a folder.
+        loader: The class of transformers that loads it. By default it follows the model's type.
+        output: The field of the model's outputs to return, as (B, D).
     """
 
     mean: Tensor
@@ -42,12 +47,17 @@ class Vision(Frozen):
             if not all(key.startswith("pooler.") for key in report["missing_keys"]):
                 raise ValueError(f"it has no trained weights for its {output}")
             processor = transformers.AutoImageProcessor.from_pretrained(self.name, **source)
-        if timm := getattr(processor, "data_config", None):
-            mean, std, self.side = timm["mean"], timm["std"], timm["input_size"][-1]
+        timm = getattr(processor, "data_config", None)
+        if timm:
+            mean = timm["mean"]
+            std = timm["std"]
+            self.side = timm["input_size"][-1]
         else:
+            mean = processor.image_mean
+            std = processor.image_std
             size = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
-            mean, std = processor.image_mean, processor.image_std
             self.side = size.height or size.shortest_edge
+        # The processor's statistics are of pixels in [0, 1].
         self.register_buffer("mean", 2 * torch.tensor(mean).view(3, 1, 1) - 1)
         self.register_buffer("std", 2 * torch.tensor(std).view(3, 1, 1))
         self.output = None if report["missing_keys"] else output
@@ -59,4 +69,6 @@ class Vision(Frozen):
             )
         x = interpolate(x, (self.side, self.side), mode="bilinear", antialias=x.shape[-1] > self.side)
         outputs = self.model(pixel_values=(x - self.mean) / self.std)
-        return outputs[self.output].flatten(1) if self.output in outputs else outputs[0][:, 0]
+        if self.output in outputs:
+            return outputs[self.output].flatten(1)
+        return outputs[0][:, 0]

@@ -1,20 +1,24 @@
-"""The part of a model that training changes: what checkpoints, averages and exports hold."""
+"""The part of a model that training changes: what checkpoints, EMAs and exports hold."""
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from scoresteer import ranks
 from scoresteer.errors import UserError
+from scoresteer.files import write_bytes
 
 
 def trained_state(model: nn.Module) -> dict[str, Tensor]:
-    """The trainable parameters, and the stored buffers unless they belong to a frozen base."""
+    """Return the trainable parameters, and the stored buffers unless they belong to a frozen base."""
     parameters = dict(model.named_parameters())
     state: dict[str, Tensor] = {name: p for name, p in parameters.items() if p.requires_grad}
-    owners, stored = {name.rpartition(".")[0] for name in state}, model.state_dict()
+    owners = {name.rpartition(".")[0] for name in state}
+    stored = model.state_dict()
     all_trained = len(state) == len(parameters)
     for name, buffer in model.named_buffers():
         if name in stored and (all_trained or name.rpartition(".")[0] in owners):
@@ -23,23 +27,35 @@ def trained_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def collect(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whole tensors on rank 0's CPU, from ones that may be sharded. Every rank must call it."""
-    wholes = ((name, ranks.whole(tensor.detach())) for name, tensor in state.items())
-    return {name: tensor.cpu() for name, tensor in wholes if ranks.rank() == 0}
+    """Return whole tensors on rank 0's CPU, from ones that may be sharded. Every rank must call it."""
+    collected = {}
+    for name, tensor in state.items():
+        whole = ranks.whole(tensor.detach())
+        if ranks.rank() == 0:
+            collected[name] = whole.cpu()
+    return collected
 
 
 @torch.no_grad()
 def copy_into(state: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
     """Overwrite live, perhaps sharded, tensors with saved whole ones. Names and shapes must all match."""
-    wrong = sorted(state.keys() ^ saved.keys()) or [n for n in state if state[n].shape != saved[n].shape]
+    wrong = sorted(state.keys() ^ saved.keys())
+    if not wrong:
+        wrong = [name for name in state if state[name].shape != saved[name].shape]
     if wrong:
         raise UserError(f"The saved weights do not fit the model: {len(wrong)} differ, such as {wrong[0]!r}.")
     for name, tensor in state.items():
         tensor.copy_(ranks.shard_like(tensor, saved[name].to(tensor.device)))
 
 
+def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write the tensors as a safetensors file, whole or not at all."""
+    contiguous = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    write_bytes(path, safetensors.torch.save(contiguous))
+
+
 def digest(state: Mapping[str, Tensor]) -> str:
-    """A short hash of names and values."""
+    """Return a short hash of the names and the values."""
     sha = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         sha.update(name.encode())

@@ -1,21 +1,26 @@
 """Settings of the modules that adapt a frozen model."""
 
-from typing import Annotated, Any, Literal
+import math
+from collections.abc import Iterable
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from scoresteer.errors import UserError
 from scoresteer.settings.section import Name, Positive, Section
 
-Targets = Annotated[
-    tuple[Name, ...],
-    BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value),
-    Field(min_length=1, max_length=10_000),
-]
+
+def _split(targets: object) -> object:
+    return targets.split(",") if isinstance(targets, str) else targets
+
+
+Targets = Annotated[tuple[Name, ...], BeforeValidator(_split), Field(min_length=1, max_length=10_000)]
+Fade = Positive | Literal["auto"] | None
+Control = Literal["auto", "shards", "edges", "lowres", "mask"]
 
 
 class Method(Section):
-    fade: Positive | Literal["auto"] | None = "auto"
+    fade: Fade = "auto"
     """Above this noise level the strength falls as 1 / level. `auto` is 8 if the base predicts noise
     and is not Stable Diffusion, and otherwise none."""
 
@@ -49,7 +54,7 @@ class Residual(Method):
 
 
 class ControlNet(Method):
-    control: Literal["auto", "shards", "edges", "lowres", "mask"] = "auto"
+    control: Control = "auto"
     """Where controls come from. `auto` is the shards' own if they have any, and otherwise `edges`."""
     factor: Annotated[int, Field(ge=2, le=64)] = 4
     """How many times coarser than the image a `lowres` control is."""
@@ -62,21 +67,25 @@ class IPAdapter(Method):
     """Side of the encoder's input. By default its own; for DINOv2, at most three times the image's."""
 
 
-def stacked(words: Any) -> list[tuple[str, float]]:
-    """(name, strength) for each NAME or NAME:STRENGTH."""
-    pairs = []
-    for word in words or ():
-        name, _, number = word.rpartition(":")
-        try:
-            pairs.append((name, checked(float(number))) if name else (word, 1.0))
-        except ValueError:
-            raise UserError(
-                f"--adapter {word}: write NAME, or NAME:STRENGTH with a finite number such as 0.5."
-            ) from None
-    return pairs
+def stacked(words: Iterable[str] | None) -> list[tuple[str, float]]:
+    """Return (name, strength) for each NAME or NAME:STRENGTH of the option --adapter."""
+    return [_name_and_strength(word) for word in words or ()]
+
+
+def _name_and_strength(word: str) -> tuple[str, float]:
+    name, _, number = word.rpartition(":")
+    if not name:
+        return word, 1.0
+    try:
+        return name, checked(float(number))
+    except ValueError:
+        raise UserError(
+            f"--adapter {word}: write NAME, or NAME:STRENGTH with a finite number such as 0.5."
+        ) from None
 
 
 def checked(strength: float) -> float:
-    if not abs(strength) < float("inf"):
+    """Return the strength of an adapter, if it is finite."""
+    if not math.isfinite(strength):
         raise UserError(f"The strength {strength:g} is not finite. 0 is the base, and 1 is as trained.")
     return strength

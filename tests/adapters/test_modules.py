@@ -10,12 +10,11 @@ from diffusers import UNet2DModel
 import scoresteer as ss
 from scoresteer.adapters import Adapted, ControlNet, IPAdapter, LoRA, Residual, controls
 from scoresteer.adapters.anatomy import pixel_shape
-from scoresteer.adapters.lora import default_targets
 from scoresteer.diffusion.conditions import drop
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.diffusion.schedules import Discrete
 from scoresteer.networks import Model
-from scoresteer.networks.pretrained.pipeline import UNetDenoiser
+from scoresteer.networks.pretrained.unet2d import UNet2D
 from scoresteer.optim.sharding import arrange, blocks
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
@@ -140,7 +139,7 @@ def test_in_a_stack_each_adapter_reads_its_own_condition(clip):
 
 def test_bare_levels_leave_a_coarser_one():
     network = UNet2DModel(sample_size=8, block_out_channels=[8] * 4, norm_num_groups=4, layers_per_block=1)
-    base = UNetDenoiser(network, Discrete((0.1,)), "noise")
+    base = UNet2D(network, Discrete((0.1,)), "noise")
     for bare, kept in {0: "0123", 2: "23", 9: "3"}.items():
         levels = {site.partition(".resnets")[0] for site in Residual(base, bare_levels=bare).sites}
         assert levels == {
@@ -156,7 +155,7 @@ def test_a_network_that_shares_our_name_is_not_taken_for_ours():
 
     base = NetworkDenoiser(UNet(2, 2), (2,))
     base.network.extra = torch.nn.Linear(2, 2)
-    assert "extra" in default_targets(base.network)
+    assert "extra" in LoRA(base).layers
     with pytest.raises(ss.UserError, match="cannot copy the encoder of this UNet"):
         ControlNet(base)
 

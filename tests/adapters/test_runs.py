@@ -162,7 +162,7 @@ def test_a_failed_export_can_be_tried_again(runs, tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("scoresteer.jobs.export.write_stock", full_disk)
+        patch.setattr("scoresteer.adapters.LoRA.write_stock", full_disk)
         ss.export(runs["lora"].path, tmp_path)
     assert "Exported" in cli("export", runs["lora"].path, "--out", tmp_path)
 

@@ -11,7 +11,6 @@ import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
-from scoresteer.settings.model import UNet
 from scoresteer.steering.sweep import cfg_sweep
 from tests.support import CLASSES, cli, train
 
@@ -102,7 +101,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tiny_run):
 
 def test_data_module_and_callback_under_a_trainer_of_ones_own(tiny_shards, tmp_path):
     def fit(**classes):
-        network = ss.networks.UNet((3, 8, 12), UNet(widths=[16], blocks=1), label=3)
+        network = ss.networks.UNet((3, 8, 12), widths=[16], blocks=1, label=3)
         callback = ss.GuidanceGrid(tmp_path, features="classifier", n=6, steps=1, scales=[1, 2], every=2)
         options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = pl.Trainer(accelerator="cpu", max_steps=3, callbacks=[callback], **options)

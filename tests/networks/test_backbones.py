@@ -5,7 +5,6 @@ import scoresteer as ss
 from scoresteer.diffusion.conditions import null_like
 from scoresteer.networks import Model
 from scoresteer.networks.transformer import LocalMixer, Transformer
-from scoresteer.settings import model as settings
 from scoresteer.settings.model import Architecture, Signature
 
 SIZES = {
@@ -110,7 +109,7 @@ def test_a_local_mixer_reaches_the_eight_neighbours_alone():
 
 
 def test_the_skip_carries_detail_that_the_tokens_have_no_room_for():
-    network = Transformer((3, 8, 8), settings.Transformer(width=4, depth=1, heads=1, patch=4, skip=True))
+    network = Transformer((3, 8, 8), width=4, depth=1, heads=1, patch=4, skip=True)
     network.head.bias.data[48:] = 1
     x = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(network(x, T), x)
