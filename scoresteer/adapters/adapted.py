@@ -117,7 +117,7 @@ class Adapted(Guided):
 
     def adherence(self, samples: Tensor, condition: dict[str, Tensor], real: Tensor) -> dict[str, Tensor]:
         """Return (B,) figures of how well the samples' pixels follow each image condition."""
-        figures = {}
+        figures: dict[str, Tensor] = {}
         for field, adapter in self.pictures.items():
             suffix = field.removeprefix(adapter.conditions[0])
             own = adapter.adherence(samples, condition[field].to(samples.device), real)

@@ -135,7 +135,7 @@ class ImageAdapter(Adapter):
         from_data: Whether the condition must come with the data, because it cannot be derived.
     """
 
-    picture_shape: tuple[int, ...]
+    picture_shape: tuple[int, int, int]
     from_data = False
 
     def derive(self, pixels: Tensor, draw: Tensor | None = None) -> Tensor:

@@ -14,6 +14,8 @@ from scoresteer.networks.pretrained.family import Pretrained
 from scoresteer.networks.transformer import TransformerAnatomy
 from scoresteer.networks.unet import UNetAnatomy
 
+BACKBONES: list[type[Anatomy]] = [UNetAnatomy, TransformerAnatomy]
+
 
 class OwnAnatomy(Anatomy):
     """The anatomy of a user's own network, which borrows what it recognises from the `known` ones."""
@@ -39,7 +41,7 @@ def anatomy_of(base: NetworkDenoiser) -> Anatomy:
     network = base.network
     if isinstance(base, Pretrained):
         return base.anatomy(network)
-    kinds = [UNetAnatomy, TransformerAnatomy, *(family.anatomy for family in FAMILIES)]
+    kinds = [*BACKBONES, *(family.anatomy for family in FAMILIES)]
     for kind in kinds:
         if kind.describes(network):
             return kind(network)
@@ -57,6 +59,17 @@ def pixel_shape(base: NetworkDenoiser) -> tuple[int, ...]:
     if autoencoder is None:
         return base.shape
     return 3, base.shape[1] * autoencoder.factor, base.shape[2] * autoencoder.factor
+
+
+def conditioning_shape(base: NetworkDenoiser) -> tuple[int, int, int]:
+    """Return the `pixel_shape` of a base that is to read conditioning images, and so must make images."""
+    shape = pixel_shape(base)
+    if len(shape) != 3:
+        raise UserError(
+            f"This adapter reads images, and the base makes samples of shape {shape}, not (C, H, W). "
+            "Train a LoRA on it instead."
+        )
+    return shape[0], shape[1], shape[2]
 
 
 def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:

@@ -32,7 +32,7 @@ def trainable_copy(module: Module) -> Module:
     """Return a copy of a frozen module, with weights of its own that train."""
     copied = copy.deepcopy(module)
     # FSDP shards only contiguous weights, and a pretrained base's are channels-last.
-    copied.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    copied.to(memory_format=torch.contiguous_format)
     return copied.requires_grad_(True)
 
 

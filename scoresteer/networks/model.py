@@ -95,6 +95,9 @@ class Model(DescribedDenoiser):
 def _network(architecture: Architecture, signature: Signature) -> nn.Module:
     if architecture.network:
         return own_network(architecture, signature)
+    sizes = signature.sizes()
     if architecture.backbone == "unet":
-        return UNet(signature.shape, **architecture.unet.model_dump() | signature.sizes())
-    return Transformer(signature.shape, **architecture.transformer.model_dump() | signature.sizes())
+        keywords = {**architecture.unet.model_dump(), **sizes}
+        return UNet(signature.shape, **keywords)
+    keywords = {**architecture.transformer.model_dump(), **sizes}
+    return Transformer(signature.shape, **keywords)

@@ -9,10 +9,11 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from diffusers.models.attention_processor import Attention, AttnProcessor
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 import scoresteer as ss
-from scoresteer.adapters import Adapted, read_lora
+from scoresteer.adapters import Adapted, LoRA, read_lora
 from scoresteer.files import write_text
 from tests.adapters.conftest import ddpm
 from tests.adapters.helpers import SIZE, adapt, assert_names_no_path, disturb, inputs
@@ -57,6 +58,25 @@ def assert_same_step(model, condition, pipeline, **arguments):
 @pytest.mark.parametrize("version", ["sd1", "sd2"])
 def test_stable_diffusion_is_stock(version, pipelines):
     assert_same_step(ss.load(pipelines / version, device="cpu"), {}, stock(pipelines / version))
+
+
+def test_a_custom_attention_processor_takes_effect(pipelines):
+    class Halved(AttnProcessor):
+        def __call__(self, attention, hidden_states, **options):
+            return super().__call__(attention, hidden_states, **options) / 2
+
+    base = ss.load(pipelines / "ddpm", device="cpu")
+    unet = stock(pipelines / "ddpm").unet
+    assert list(map(type, base.network.modules())) == list(map(type, unet.modules()))
+    x, t = inputs(base)
+    before = base.predict("noise", x, t)
+    for module in (*base.modules(), *unet.modules()):
+        if isinstance(module, Attention):
+            module.set_processor(Halved())
+    expected = unet(x, t - 1).sample
+    assert (expected - before).abs().max() > 1e-2
+    for model in (base, Adapted(base, LoRA(base))):
+        torch.testing.assert_close(model.predict("noise", x, t), expected, atol=1e-4, rtol=0)
 
 
 def test_dit_is_stock(pipelines, captioned, tmp_path):

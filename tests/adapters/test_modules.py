@@ -1,6 +1,7 @@
 """Each adapter on each backbone."""
 
 import copy
+import inspect
 from functools import partial
 
 import pytest
@@ -8,14 +9,16 @@ import torch
 from diffusers import UNet2DModel
 
 import scoresteer as ss
-from scoresteer.adapters import Adapted, ControlNet, IPAdapter, LoRA, Residual, controls
+from scoresteer.adapters import Adapted, ControlNet, Full, IPAdapter, LoRA, Residual, controls
 from scoresteer.adapters.anatomy import pixel_shape
 from scoresteer.diffusion.conditions import drop
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.diffusion.schedules import Discrete
 from scoresteer.networks import Model
 from scoresteer.networks.pretrained.unet2d import UNet2D
+from scoresteer.networks.unet import ResidualBlock
 from scoresteer.optim.sharding import arrange, blocks
+from scoresteer.settings import adaptation
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
 from tests.adapters.helpers import TASKS, disturb, inputs
@@ -150,14 +153,70 @@ def test_bare_levels_leave_a_coarser_one():
 
 
 def test_a_network_that_shares_our_name_is_not_taken_for_ours():
-    class UNet(torch.nn.Linear):
-        pass
+    class UNet(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.extra = torch.nn.Conv2d(1, 1, 1)
 
-    base = NetworkDenoiser(UNet(2, 2), (2,))
-    base.network.extra = torch.nn.Linear(2, 2)
-    assert "extra" in LoRA(base).layers
+    base = NetworkDenoiser(UNet(), (1, 2, 2))
+    assert LoRA(base).layers == ["extra"]
     with pytest.raises(ss.UserError, match="cannot copy the encoder of this UNet"):
         ControlNet(base)
+    with pytest.raises(ss.UserError, match="no blocks of a known kind"):
+        Residual(base)
+    with pytest.raises(ss.UserError, match=r"reads images.*shape \(2,\)"):
+        ControlNet(NetworkDenoiser(UNet(), (2,)))
+
+
+@pytest.mark.parametrize("backbone", ["transformer", "unet"])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_backbone_adapts_alike_in_a_plain_denoiser(task, backbone, clip):
+    model = own(backbone)
+    outputs = []
+    for base in (model, NetworkDenoiser(model.network, model.shape, classes=model.classes)):
+        adapter, condition = make(task, base, clip)
+        disturb(adapter.weights(), 0.02)
+        outputs.append(Adapted(base, adapter)(*inputs(base), condition))
+    assert torch.equal(*outputs)
+
+
+def test_a_network_of_ones_own_adapts_at_the_known_blocks_that_it_holds():
+    network = torch.nn.ModuleDict({"first": own("transformer").network, "second": own("unet").network})
+    base = NetworkDenoiser(network, (1, 7, 9))
+    blocks = [name for name, module in network.named_modules() if isinstance(module, ResidualBlock)]
+    assert Residual(base).sites == blocks
+    assert "first.blocks.0.modulation" in LoRA(base, ["new"], targets="qkv").sites
+
+
+@pytest.mark.parametrize(
+    ("kind", "section"),
+    [
+        (LoRA, adaptation.LoRA),
+        (Residual, adaptation.Residual),
+        (ControlNet, adaptation.ControlNet),
+        (IPAdapter, adaptation.IPAdapter),
+    ],
+)
+def test_the_keywords_are_the_keys_of_the_config(kind, section):
+    parameters = inspect.signature(kind).parameters.values()
+    keywords = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert keywords == section().model_dump()
+
+
+def test_a_full_fine_tuning_is_copied_and_compiled():
+    base = own("transformer")
+    x, t = inputs(base)
+    adapter = Full(base)
+    disturb(adapter.weights())
+    model = Adapted(base, adapter)
+    expected = model(x, t)
+    twin = copy.deepcopy(model)
+    adapter.strength = 0.0
+    torch.compiler.reset()
+    for block in twin.base.network.blocks:
+        block.compile(backend="eager", dynamic=False, fullgraph=True)
+    torch.testing.assert_close(twin(x, t), expected)
+    torch.testing.assert_close(model(x, t), base(x, t))
 
 
 def test_classes_are_matched_by_name():
@@ -219,6 +278,7 @@ def test_dinov2_embeds_small_images_at_a_small_size():
             "'modulatoin' matches nothing.*'modulation'",
         ),
         (lambda base: Residual(base, targets="blocks.9"), "adapter.targets: 'blocks.9' matches nothing"),
+        (lambda base: LoRA(base, rank=0), "rank=0"),
         (lambda base: LoRA(Adapted(base, LoRA(base))), "plain diffusion model"),
         (
             lambda base: ss.sample(Adapted(base, ControlNet(base)), 1, {"control": torch.ones(1, 1, 4, 4)}),

@@ -1,10 +1,13 @@
+import inspect
+
 import pytest
 import torch
 
 import scoresteer as ss
 from scoresteer.diffusion.conditions import null_like
-from scoresteer.networks import Model
+from scoresteer.networks import Model, UNet
 from scoresteer.networks.transformer import LocalMixer, Transformer
+from scoresteer.settings import model as settings
 from scoresteer.settings.model import Architecture, Signature
 
 SIZES = {
@@ -113,3 +116,31 @@ def test_the_skip_carries_detail_that_the_tokens_have_no_room_for():
     network.head.bias.data[48:] = 1
     x = torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(network(x, T), x)
+
+
+@pytest.mark.parametrize(("kind", "section"), [(Transformer, settings.Transformer), (UNet, settings.UNet)])
+def test_the_keywords_are_the_keys_of_the_config(kind, section):
+    parameters = inspect.signature(kind).parameters.values()
+    keywords = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    assert keywords == section().model_dump() | {"label": 0, "vector": 0, "text": 0}
+
+
+def test_a_backbone_keeps_its_sizes():
+    network = UNet((1, 8, 8), widths=[8], blocks=1, label=10)
+    assert network.size == settings.UNet(widths=[8], blocks=1)
+    assert network.embedding.sizes == {"label": 10, "vector": 0, "text": 0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "sizes", "message"),
+    [
+        (Transformer, (1, 8, 8), {"width": 64}, "heads=6 must divide width=64"),
+        (Transformer, (1, 8, 8), {"depth": 10**6}, "1000"),
+        (Transformer, (1, 8, 8), {"width": 12_288, "depth": 1000}, "billion weights"),
+        (UNet, (1, 8, 8), {"widths": [12]}, "multiple of 8"),
+        (UNet, (2,), {}, r"shape \(C, H, W\)"),
+    ],
+)
+def test_wrong_sizes_are_refused(kind, shape, sizes, message):
+    with pytest.raises(ss.UserError, match=message):
+        kind(shape, **sizes)
