@@ -1,5 +1,6 @@
 from . import adapters as adapters
 from . import diffusion as diffusion
+from . import metrics as metrics
 from . import networks as networks
 from . import steering as steering
 from .callbacks.grid import GuidanceGrid as GuidanceGrid
@@ -13,8 +14,10 @@ from .diffusion.denoiser import NetworkDenoiser as NetworkDenoiser
 from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
+from .jobs.evaluation import evaluate as evaluate
 from .jobs.export import export as export
 from .jobs.sampling import write_samples as write_samples
+from .jobs.scoring import score as score
 from .launch.nightly import nightly as nightly
 from .launch.nightly import schedule_nightly as schedule_nightly
 from .launch.processes import distributed as distributed

@@ -20,6 +20,7 @@ def multiples(steps: Iterable[int], period: int) -> set[int]:
 def to_keep(steps: Sequence[int], results: Sequence[Result], settings: Checkpoint) -> set[int]:
     """Return the newest checkpoints, the milestones, and the best one under each evaluation protocol."""
     scored = [result for result in results if result.step in steps and result.complete]
+    scored = [result for result in scored if result.protocol.by_distance]
     worst_first = sorted(scored, key=lambda result: result.best.distance, reverse=True)
     best = {result.protocol.key: result.step for result in worst_first}
     return {*sorted(steps)[-settings.keep :], *multiples(steps, settings.milestones), *best.values()}

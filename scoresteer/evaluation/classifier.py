@@ -10,14 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scoresteer.evaluation.cache import read_tensors, write_tensors
-from scoresteer.evaluation.data import RealData, choose
+from scoresteer.evaluation.data import Images, choose
 from scoresteer.files import cache_dir
 from scoresteer.pixels import from_pixels
 
 log = logging.getLogger(__name__)
 
 RECIPE = 1  # part of the cache key: raise it with any change to this file's results
-SIDE, MOST_IMAGES, EPOCHS, BATCH = 32, 20_000, 5, 64
+SIDE = 32
+MOST_IMAGES = 20_000
+EPOCHS = 5
+FEWEST_STEPS = 40
+BATCH = 64
 
 
 def _shrink(x: Tensor) -> Tensor:
@@ -46,8 +50,8 @@ class SmallClassifier(nn.Module):
         return features, self.head(features)
 
 
-def trained_weights(data: RealData, device: torch.device) -> dict[str, Tensor]:
-    """The weights for this data, trained once and then cached by its content."""
+def trained_weights(data: Images, device: torch.device) -> dict[str, Tensor]:
+    """Return the weights for this data. They are trained once, and then cached by its content."""
     path = cache_dir("classifiers") / f"{data.info.fingerprint}-{RECIPE}.safetensors"
     with filelock.FileLock(path.with_suffix(".lock")):  # jobs that start together must share one classifier
         state = read_tensors(path)
@@ -71,19 +75,21 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _train(data: RealData, device: torch.device) -> SmallClassifier:
+def _train(data: Images, device: torch.device) -> SmallClassifier:
     chosen = choose(data.info.count, min(data.info.count, MOST_IMAGES)).sort().values
-    batches = [
-        (_shrink(from_pixels(images)), labels) for images, labels in map(data.images, chosen.split(256))
-    ]
-    x, y = (torch.cat(part).to(device) for part in zip(*batches, strict=True))
+    batches = map(data.images, chosen.split(256))
+    shrunk = [(_shrink(from_pixels(images)), labels) for images, labels in batches]
+    x = torch.cat([images for images, _ in shrunk]).to(device)
+    y = torch.cat([labels for _, labels in shrunk]).to(device)
     network = SmallClassifier(x.shape[1], len(data.info.classes)).to(device)
-    order = torch.cat([torch.randperm(len(x)) for _ in range(max(EPOCHS, 40 * BATCH // len(x) + 1))])
+    epochs = max(EPOCHS, FEWEST_STEPS * BATCH // len(x) + 1)
+    order = torch.cat([torch.randperm(len(x)) for _ in range(epochs)])
     steps = order[: len(order) // BATCH * BATCH].view(-1, BATCH).to(device)
     optimizer = torch.optim.AdamW(network.parameters(), fused=True)
     rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=len(steps))
     for rows in steps:
-        F.cross_entropy(network(x[rows])[1], y[rows], ignore_index=-1).backward()
+        _, logits = network(x[rows])
+        F.cross_entropy(logits, y[rows], ignore_index=-1).backward()
         optimizer.step()
         optimizer.zero_grad()
         rate.step()

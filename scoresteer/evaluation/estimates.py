@@ -1,14 +1,14 @@
 """A figure, with each sample's part in its error."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from scoresteer.records.figures import FIGURES, Scores
+from scoresteer.records.figures import FIGURES, Scores, built_in
 
 BLOCK = 1024  # rows at a time, so that working memory does not grow with the number of samples
 
@@ -21,22 +21,36 @@ class Estimate:
     """
 
     value: float
-    influence: Tensor
+    influence: Tensor  # empty for a figure whose error is unknown
     floor: float = 0.0  # a variance that the influences cannot show
     doubt: float = 0.0  # a systematic error, which cancels as far as two estimates share it
 
     @classmethod
     def mean(cls, values: Tensor) -> "Estimate":
+        """Return the mean of one value for each sample."""
         return cls(values.double().mean().item(), values.double().cpu())
 
     @classmethod
     def share(cls, hits: Tensor) -> "Estimate":
-        """A proportion. The floor gives the rule of three, 3 / n, when all or none are hits."""
+        """Return a proportion. The floor gives the rule of three, 3 / n, when all or none are hits."""
         return replace(cls.mean(hits), floor=2 / len(hits) ** 2)
 
+    @classmethod
+    def without_error(cls, value: float) -> "Estimate":
+        """Return a figure of which only the value is known."""
+        return cls(value, torch.empty(0, dtype=torch.float64))
+
+    @property
+    def has_error(self) -> bool:
+        return len(self.influence) > 0
+
     def __sub__(self, other: "Estimate") -> "Estimate":
-        floor, doubt = self.floor + other.floor, self.doubt - other.doubt
-        return Estimate(self.value - other.value, self.influence - other.influence, floor, doubt)
+        return Estimate(
+            value=self.value - other.value,
+            influence=self.influence - other.influence,
+            floor=self.floor + other.floor,
+            doubt=self.doubt - other.doubt,
+        )
 
     def within(self, strata: Tensor) -> "Estimate":
         """Return the estimate for samples drawn in fixed numbers per class, `strata` (n,).
@@ -53,11 +67,10 @@ class Estimate:
         return replace(self, influence=(self.influence - means[group]) * unbiased[group])
 
     def error(self, strata: Tensor | None = None) -> float:
-        """The standard error."""
+        """Return the standard error."""
         values = self.influence if strata is None else self.within(strata).influence
-        return math.sqrt(
-            (values.var().item() / len(values) if len(values) > 1 else 0) + self.floor + self.doubt**2
-        )
+        variance = values.var().item() / len(values) if len(values) > 1 else 0
+        return math.sqrt(variance + self.floor + self.doubt**2)
 
 
 @dataclass(frozen=True)
@@ -69,16 +82,24 @@ class Measured:
     score_std: float | None
 
     def scores(self) -> Scores:
-        fields: dict[str, Any] = {"adherence": {}, "adherence_error": {}}
+        """Return the figures as a record."""
+        fields: dict[str, object] = {"distance_bias": self.distance_bias, "score_std": self.score_std}
+        groups: dict[str, dict[str, float]] = defaultdict(dict)
         for name, estimate in self.estimates.items():
             if name in FIGURES:
-                fields[name], fields[f"{name}_error"] = estimate.value, estimate.error()
-            else:
-                fields["adherence"][name], fields["adherence_error"][name] = estimate.value, estimate.error()
-        return Scores(**fields, distance_bias=self.distance_bias, score_std=self.score_std)
+                fields[name] = estimate.value
+                fields[f"{name}_error"] = estimate.error()
+                continue
+            group = "adherence" if built_in(name) else "metrics"
+            groups[group][name] = estimate.value
+            if estimate.has_error:
+                groups[f"{group}_error"][name] = estimate.error()
+        return Scores.model_validate({**fields, **groups})
 
 
 def blocks(values: Tensor, like: Tensor, rows: Tensor | None = None) -> Iterator[Tensor]:
-    """These rows, by default all, a few at a time, with the device and dtype of `like`."""
-    for part in (torch.arange(len(values)) if rows is None else rows).split(BLOCK):
+    """Yield these rows, by default all, a few at a time, with the device and dtype of `like`."""
+    if rows is None:
+        rows = torch.arange(len(values))
+    for part in rows.split(BLOCK):
         yield values[part].to(like)

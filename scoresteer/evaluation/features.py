@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,17 +14,19 @@ from torch import Tensor, nn
 from scoresteer import ranks
 from scoresteer.errors import UserError, require
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
-from scoresteer.evaluation.data import RealData
+from scoresteer.evaluation.data import Images
 from scoresteer.networks.weights import digest
-from scoresteer.pixels import from_pixels
+from scoresteer.pixels import from_pixels, to_pixels
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """No autocast and no TF32: they move features by about a percent, which is a visible change in FID."""
-    matmul, convolution = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, convolution.allow_tf32
-    matmul.allow_tf32 = convolution.allow_tf32 = False
+    """Turn off autocast and TF32, which move features by about a percent: a visible change in FID."""
+    matmul = torch.backends.cuda.matmul
+    convolution = torch.backends.cudnn
+    before = (matmul.allow_tf32, convolution.allow_tf32)
+    matmul.allow_tf32 = False
+    convolution.allow_tf32 = False
     try:
         with torch.autocast(device.type, enabled=False), torch.no_grad():
             yield
@@ -32,12 +34,44 @@ def full_precision(device: torch.device) -> Iterator[None]:
         matmul.allow_tf32, convolution.allow_tf32 = before
 
 
+@contextmanager
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Turn off dropout and batch statistics for a while, in a module that its owner may be training."""
+    training = [part for part in module.modules() if part.training]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def as_pixels(images: Tensor) -> Tensor:
+    """Return images (N, C, H, W) as uint8. Floats are read as [-1, 1], and clamped and rounded."""
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise UserError(f"Images should have the shape (N, 1 or 3, H, W); got {tuple(images.shape)}.")
+    if images.is_floating_point():
+        return to_pixels(images.detach())
+    if images.dtype != torch.uint8:
+        raise UserError(f"Images should be uint8, or floats in [-1, 1]; got {images.dtype}.")
+    return images
+
+
+def with_channels(pixels: Tensor, channels: int) -> Tensor:
+    """Return uint8 images (B, 1 or 3, H, W) in colour by repeating, or in grey by the luma weights."""
+    if pixels.shape[1] == 3 and channels == 1:
+        red, green, blue = pixels.split(1, dim=1)
+        return (0.299 * red + 0.587 * green + 0.114 * blue).round().byte()
+    return pixels.expand(-1, channels, -1, -1)
+
+
 class Features(nn.Module):
-    """uint8 images (B, C, H, W) -> features (B, D) and logits (B, K), in one pass. K may be 0."""
+    """A feature extractor: uint8 images (B, C, H, W) -> features (B, D) and logits (B, K). K may be 0."""
 
     name: str
     batch_on_cpu = 8  # larger batches of a large network fall out of the cache
     knows_classes = False  # whether the logits are over the data's own classes
+    channels = 3  # of the images that it was made for
 
     @cached_property
     def digest(self) -> str:
@@ -48,7 +82,7 @@ class Features(nn.Module):
         return next(self.parameters()).device
 
     def extract(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The outputs for any number of images, on this network's device."""
+        """Return the features and logits of any number of images, on this network's device."""
         device = self.device
         with full_precision(device):
             batches = images.split(self.batch_on_cpu if device.type == "cpu" else 256)
@@ -70,7 +104,8 @@ class Inception(Features):
                 state = torch.load(Path(weights).expanduser(), map_location="cpu", weights_only=True)
             else:
                 state = torch.hub.load_state_dict_from_url(URL_INCEPTION_V3, weights_only=True)
-            torch.save(state, vetted := io.BytesIO())  # torch-fidelity would unpickle whatever a file holds
+            vetted = io.BytesIO()  # torch-fidelity would unpickle whatever a file holds
+            torch.save(state, vetted)
             vetted.seek(0)
             self.network = FeatureExtractorInceptionV3(self.name, ["2048", "logits_unbiased"], vetted)
         except (OSError, RuntimeError, EOFError, KeyError, TypeError, pickle.UnpicklingError) as error:
@@ -82,7 +117,7 @@ class Inception(Features):
         self.network.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.network(images.expand(-1, 3, -1, -1))
+        return self.network(with_channels(images, 3))
 
 
 class DINOv2(Features):
@@ -93,8 +128,8 @@ class DINOv2(Features):
     def __init__(self, weights: str | None = None) -> None:
         super().__init__()
         source = weights or "facebook/dinov2-large"
+        loader = require("transformers", "pretrained").AutoModel
         try:
-            loader = require("transformers", "pretrained").AutoModel
             self.network = loader.from_pretrained(
                 source, use_safetensors=True, trust_remote_code=False
             ).float()
@@ -105,7 +140,8 @@ class DINOv2(Features):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         x = F.interpolate(images / 255, (224, 224), mode="bicubic", antialias=True).clamp(0, 1)
-        mean, std = x.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+        mean = x.new_tensor([0.485, 0.456, 0.406]).view(3, 1, 1)  # ImageNet's
+        std = x.new_tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
         features = self.network((x - mean) / std).last_hidden_state[:, 0]
         return features, features[:, :0]
 
@@ -113,21 +149,49 @@ class DINOv2(Features):
 class Classifier(Features):
     """The last hidden layer of a small classifier that is trained on the real data."""
 
-    name, batch_on_cpu, knows_classes = "classifier", 128, True
+    name = "classifier"
+    batch_on_cpu = 128
+    knows_classes = True
 
-    def __init__(self, data: RealData, device: torch.device) -> None:
+    def __init__(self, data: Images, device: torch.device) -> None:
         super().__init__()
         if len(data.info.classes) < 2:
             raise UserError("The classifier features need real images of two or more classes. Try dinov2.")
-        self.network = SmallClassifier(data.info.image_shape[0], len(data.info.classes))
+        self.channels = data.info.image_shape[0]
+        self.network = SmallClassifier(self.channels, len(data.info.classes))
         self.network.load_state_dict(ranks.first(lambda: trained_weights(data, device)))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return self.network(from_pixels(images))
 
 
-def load_features(name: str, weights: str | None, data: RealData | None, device: torch.device) -> Features:
-    """The named features, or an error; never others. Every rank must call it."""
+class OwnFeatures(Features):
+    """A user's function or module: uint8 images (B, C, H, W) -> features (B, D), or those and logits."""
+
+    name = "own"
+    batch_on_cpu = 256
+    anchor: Tensor
+
+    def __init__(self, function: Callable[[Tensor], Tensor | tuple[Tensor, Tensor]]) -> None:
+        super().__init__()
+        self.function = function
+        self.register_buffer("anchor", torch.empty(0), persistent=False)  # a function has no device
+
+    @property
+    def device(self) -> torch.device:
+        return self.anchor.device
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        with in_eval_mode(self):
+            output = self.function(images)
+        features, logits = output if isinstance(output, tuple) else (output, images.new_empty(len(images), 0))
+        if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == len(images)):
+            raise UserError("A feature extractor should return features (B, D), or those and logits (B, K).")
+        return features.float(), logits.float()
+
+
+def load_features(name: str, weights: str | None, data: Images | None, device: torch.device) -> Features:
+    """Return the named feature extractor, or raise; never another. Every rank must call it."""
     features: Features
     if name == "classifier":
         if data is None:

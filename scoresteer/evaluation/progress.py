@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
+from rich.markup import escape
 from rich.progress import track
 from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.evaluation.estimates import BLOCK
-from scoresteer.terminal import console
+from scoresteer.terminal import console, printable
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ Poll = Callable[[], None]  # called by every rank together between chunks; it ra
 
 
 def carry_on() -> None:
-    """The poll that never stops anything."""
+    """Do nothing: the poll of work that cannot be stopped."""
 
 
 @contextmanager
@@ -46,19 +47,24 @@ def exclusive(lock_file: Path, poll: Poll = carry_on) -> Iterator[None]:
 
 
 def in_step(n: int, chunk: int, poll: Poll, title: str) -> Iterator[Tensor]:
-    """This rank's share of 0..n-1, in chunks. Every rank polls equally often, even one with no share."""
+    """Yield this rank's share of 0..n-1 in chunks. Every rank polls equally often, even with no share."""
     mine = ranks.share(n)
     starts = range(0, math.ceil(n / ranks.count()), chunk)
     hidden = ranks.rank() > 0 or not console.is_terminal
-    for start in track(starts, title, console=console, transient=True, disable=hidden):
+    shown = escape(printable(title))
+    for start in track(starts, shown, console=console, transient=True, disable=hidden):
         poll()
         if start < len(mine):
             yield mine[start : start + chunk]
 
 
 def assemble(n: int, chunks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """All n rows of each name on rank 0's CPU, from the chunks of every rank's share, with no second copy."""
-    mine, chief = ranks.share(n), ranks.rank() == 0
+    """Return all n rows of each name on rank 0's CPU, from the chunks of every rank's share.
+
+    No second copy of the rows is made. Other ranks get nothing.
+    """
+    mine = ranks.share(n)
+    chief = ranks.rank() == 0
     rows: dict[str, Tensor] = {}
 
     def put(at: int, chunk: dict[str, Tensor]) -> None:
@@ -73,6 +79,7 @@ def assemble(n: int, chunks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
         done += len(next(iter(chunk.values())))
     for start in range(0, math.ceil(n / ranks.count()), BLOCK):
         block = {} if chief else {name: part[start : start + BLOCK].clone() for name, part in rows.items()}
-        for at, chunk in ranks.gather((int(mine[start : start + 1].sum()), block)):
+        first_row = int(mine[start]) if start < len(mine) else 0
+        for at, chunk in ranks.gather((first_row, block)):
             put(at, chunk)
     return rows if chief else {}

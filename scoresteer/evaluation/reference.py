@@ -10,7 +10,7 @@ from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.evaluation.cache import read_tensors, write_tensors
-from scoresteer.evaluation.data import RealData, choose, reference_indices
+from scoresteer.evaluation.data import Images, reference_indices
 from scoresteer.evaluation.estimates import Estimate, Measured, blocks
 from scoresteer.evaluation.features import Features, full_precision
 from scoresteer.evaluation.metrics import (
@@ -21,10 +21,13 @@ from scoresteer.evaluation.metrics import (
     square_root,
 )
 from scoresteer.evaluation.pairs import (
-    NEIGHBOURS,
+    FEWEST_FOR_BALLS,
+    REAL_IN_PAIRS,
+    SAMPLES_IN_PAIRS,
+    at_most,
+    ball_radii,
     kernel_distance,
-    kernel_sums,
-    nearest,
+    mean_kernel,
     precision_and_recall,
 )
 from scoresteer.evaluation.progress import Poll, in_step
@@ -33,12 +36,12 @@ from scoresteer.records.figures import Scores
 
 CHUNK = 256
 RECIPE = 2  # part of the cache key: raise it with any change to what is stored
-# Comparing every pair takes quadratic time, so those metrics use at most as many images as ADM's evaluation.
-REAL_IN_PAIRS, SAMPLES_IN_PAIRS = 10_000, 50_000
 
 
 @dataclass(frozen=True)
 class Reference:
+    """The statistics of the real images' features."""
+
     mean: Tensor  # (D,)
     root: Tensor  # (D, rank), a square root of the covariance
     probe: Tensor  # (D + 1, K), linear logits over the data's classes; K is 0 without labels
@@ -49,15 +52,24 @@ class Reference:
 
     @classmethod
     def of(cls, mean: Tensor, covariance: Tensor, kept: Tensor | None = None) -> "Reference":
-        """A reference that knows no classes."""
-        kept = mean.new_empty(0, len(mean), dtype=torch.float32) if kept is None else kept
+        """Return a reference that knows no classes."""
+        if kept is None:
+            kept = mean.new_empty(0, len(mean), dtype=torch.float32)
         with full_precision(mean.device):
-            radii = nearest(kept)[0][:, NEIGHBOURS] if len(kept) > NEIGHBOURS + 1 else kept.new_empty(0)
-            kernel = kernel_sums(kept, kept).mean() / (len(kept) - 1) if len(kept) else mean.new_zeros(())
-        probe, unknown = mean.new_empty(len(mean) + 1, 0), mean.new_full((), torch.nan)
-        return cls(mean, square_root(covariance), probe, unknown, kept, radii, kernel)
+            radii = ball_radii(kept) if len(kept) >= FEWEST_FOR_BALLS else kept.new_empty(0)
+            kernel = mean_kernel(kept) if len(kept) else mean.new_zeros(())
+        return cls(
+            mean=mean,
+            root=square_root(covariance),
+            probe=mean.new_empty(len(mean) + 1, 0),
+            agreement=mean.new_full((), torch.nan),
+            kept=kept,
+            radii=radii,
+            kernel=kernel,
+        )
 
     def class_logits(self, features: Tensor, logits: Tensor, knows_classes: bool) -> Tensor:
+        """Return logits (n, K) over the data's classes: the feature extractor's own, or else the probe's."""
         if knows_classes:
             return logits
         parts = [(x @ self.probe[:-1] + self.probe[-1]).float().cpu() for x in blocks(features, self.probe)]
@@ -71,40 +83,45 @@ class Reference:
         knows_classes: bool,
         strata: Tensor | None = None,
     ) -> Measured:
-        """Every metric of one set of images. `labels` (n,) are those asked for, with -1 for none.
+        """Return every figure of one set of images. `labels` (n,) are those asked for, with -1 for none.
 
         `strata` are the groups whose sizes were fixed in advance: by default, the labels.
         """
-        strata = labels if strata is None else strata
-        distance, std = frechet_distance(features, self.mean, self.root), None
+        if strata is None:
+            strata = labels
+        distance = frechet_distance(features, self.mean, self.root)
         estimates = {"distance": distance.within(strata)} | self._by_pairs(features, strata)
         judged = self.class_logits(features, logits, knows_classes)
-        if (scored := logits if logits.shape[1] else judged).shape[1]:
-            score, std = inception_score(scored)
+        scored = logits if logits.shape[1] else judged
+        score_std = None
+        if scored.shape[1]:
+            score, score_std = inception_score(scored)
             estimates["score"] = score.within(strata)
-        if (known := labels >= 0).any() and judged.shape[1]:
+        labelled = labels >= 0
+        if labelled.any() and judged.shape[1]:
             hits = judged.argmax(1).cpu() == labels
-            estimates["agreement"] = Estimate.share(hits[known]).within(strata[known])
-        return Measured(estimates, frechet_bias(distance.value, features, self.mean, self.root, strata), std)
+            estimates["agreement"] = Estimate.share(hits[labelled]).within(strata[labelled])
+        bias = frechet_bias(distance.value, features, self.mean, self.root, strata)
+        return Measured(estimates, bias, score_std)
 
     def scores(self, features: Tensor, logits: Tensor, labels: Tensor, knows_classes: bool) -> Scores:
+        """Return what `measure` finds, as a record."""
         return self.measure(features, logits, labels, knows_classes).scores()
 
-    def _by_pairs(self, features: Tensor, labels: Tensor) -> dict[str, Estimate]:
-        if len(features) > SAMPLES_IN_PAIRS:
-            rows = choose(len(features), SAMPLES_IN_PAIRS)
-            features, labels = features[rows], labels[rows]
-        x, found = features.to(self.kept), {}
+    def _by_pairs(self, features: Tensor, strata: Tensor) -> dict[str, Estimate]:
+        x = at_most(features, SAMPLES_IN_PAIRS).to(self.kept)
+        strata = at_most(strata, SAMPLES_IN_PAIRS)
+        found = {}
         with full_precision(x.device):
             if len(self.kept):
                 found["kid"] = kernel_distance(x, self.kept, self.kernel)
-            if len(self.radii) and len(x) > NEIGHBOURS + 1:
+            if len(self.radii) and len(x) >= FEWEST_FOR_BALLS:
                 found["precision"], found["recall"] = precision_and_recall(x, self.kept, self.radii)
-        return {name: estimate.within(labels) for name, estimate in found.items()}
+        return {name: estimate.within(strata) for name, estimate in found.items()}
 
 
 def reference(
-    data: RealData, features: Features, size: int | None, poll: Poll, classes: Sequence[str] = ()
+    data: Images, features: Features, size: int | None, poll: Poll, classes: Sequence[str] = ()
 ) -> Reference | None:
     """Return the statistics of the real images, on rank 0. Every rank must call it, and shares the work.
 
@@ -120,7 +137,7 @@ def reference(
     return replace(some, probe=everything.probe, agreement=everything.agreement)
 
 
-def _cached(data: RealData, features: Features, chosen: Tensor, poll: Poll, suffix: str) -> Reference | None:
+def _cached(data: Images, features: Features, chosen: Tensor, poll: Poll, suffix: str) -> Reference | None:
     fingerprint = ranks.first(lambda: data.info.fingerprint)  # it may take a pass over the files
     name = f"{fingerprint}-{len(chosen)}-{features.digest}-{RECIPE}{suffix}.safetensors"
     path = cache_dir("references") / name
@@ -133,14 +150,16 @@ def _cached(data: RealData, features: Features, chosen: Tensor, poll: Poll, suff
     return Reference(**{name: tensor.to(features.device) for name, tensor in tensors.items()})
 
 
-def _compute(data: RealData, features: Features, chosen: Tensor, poll: Poll, path: Path) -> None:
+def _compute(data: Images, features: Features, chosen: Tensor, poll: Poll, path: Path) -> None:
     count = len(chosen)
     classes = len(data.info.classes)
     order, places = chosen.sort()
     width = features.extract(data.images(order[:1])[0])[0].shape[1]
     # Row 0 of `sums` and `sizes` is for unlabelled images.
-    sizes, sums = torch.zeros(classes + 1).double(), torch.zeros(classes + 1, width).double()
-    products, kept = torch.zeros(width, width, device=features.device).double(), []
+    sizes = torch.zeros(classes + 1, dtype=torch.float64)
+    sums = torch.zeros(classes + 1, width, dtype=torch.float64)
+    products = torch.zeros(width, width, dtype=torch.float64, device=features.device)
+    kept = []
     for rows in in_step(count, CHUNK, poll, "Reading real images"):
         images, labels = data.images(order[rows])
         values, logits = features.extract(images)
@@ -165,8 +184,9 @@ def _compute(data: RealData, features: Features, chosen: Tensor, poll: Poll, pat
 
 
 def _discriminant(sizes: Tensor, sums: Tensor, products: Tensor) -> Tensor:
-    """Linear discriminant analysis: logit_k(x) = m_k^T W^-1 (x - m_k / 2), W the within-class covariance.
+    """Return the weights (D + 1, K) of linear discriminant analysis, with the biases in the last row.
 
+    logit_k(x) = m_k^T W^-1 (x - m_k / 2), for the class means m_k and the within-class covariance W.
     It lets any features judge labels, from statistics that are at hand. W is shrunk toward the identity.
     """
     means = sums / sizes.clamp(min=1)[:, None]

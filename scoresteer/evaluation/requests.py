@@ -30,7 +30,7 @@ class Requests:
 
 @lru_cache(1)  # it decodes n images, and every variant of a grid asks again
 def _real(data: RealData, n: int) -> tuple[Tensor, Tensor]:
-    """The indices and labels of n random real samples."""
+    """Return the indices and labels of n random real samples."""
     real = choose(data.info.count, n)
     return real, torch.cat([data.images(part)[1] for part in real.split(256)])
 
@@ -45,9 +45,9 @@ def label_requests(data: RealData, n: int, reference_size: int | None, classes: 
     given = labels
     if classes:
         known = class_indices(classes, data.info.classes)
-        given = torch.full((len(data.info.classes),), -1).index_put((known,), torch.arange(len(known)))[
-            labels
-        ]
+        own_index = torch.full((len(data.info.classes),), -1)  # of each of the data's classes, in the model
+        own_index[known] = torch.arange(len(known))
+        given = own_index[labels]
     return Requests(labels, lambda index: given[index])
 
 
@@ -67,7 +67,8 @@ def requests(
 
     def condition(index: Tensor) -> Condition:
         found = fields(data.conditions(real[index])) | {"label": labels[index]}
-        if missing := [name for name in wanted if name not in found]:
+        missing = [name for name in wanted if name not in found]
+        if missing:
             raise UserError(f"The model is conditioned on {missing[0]!r}, which this data does not give.")
         return {name: found[name] for name in wanted}
 
@@ -93,7 +94,7 @@ def image_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: i
     )
 
 
-def _wanted(data: RealData, sweep: Sweep) -> tuple[str, ...]:
+def wanted_conditions(data: RealData, sweep: Sweep) -> tuple[str, ...]:
     """Return the conditions to ask for. An adapter's base may take some that this data lacks."""
     adapted = adapted_in(sweep.model)
     unused = set(adapted.base.conditions) - set(data.info.conditions) if adapted else set()
@@ -102,7 +103,7 @@ def _wanted(data: RealData, sweep: Sweep) -> tuple[str, ...]:
 
 def class_subset(data: RealData, sweep: Sweep) -> list[str]:
     """Return the sweep's classes if they are only some of the data's, or in another order; else nothing."""
-    wanted = _wanted(data, sweep)
+    wanted = wanted_conditions(data, sweep)
     classes = list(sweep.classes)
     adapted = adapted_in(sweep.model)
     if adapted:  # its base's classes come after its own
@@ -118,7 +119,7 @@ def class_subset(data: RealData, sweep: Sweep) -> list[str]:
 
 def requests_of(data: RealData, sweep: Sweep, settings: Evaluation) -> Requests:
     """Return what the grid asks of this sweep."""
-    wanted = _wanted(data, sweep)
+    wanted = wanted_conditions(data, sweep)
     classes = class_subset(data, sweep)
     adapted = adapted_in(sweep.model)
     if adapted and adapted.pictures:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from scoresteer.evaluation.estimates import Estimate
-from scoresteer.records.result import Point
+from scoresteer.records.cells import Point
 
 FEWEST = 100  # samples on which a cell may be dropped
 DOUBT = 0.25  # the standard error of an extrapolation, as a share of its size
@@ -25,7 +25,7 @@ def next_size(cells: int, size: int, n: int) -> int:
 
 
 def extrapolated(distance: Estimate, bias: float, size: int, n: int) -> Estimate:
-    """The distance that `size` samples, with this bias, would have at n.
+    """Return the distance that `size` samples, with this bias, would have at n.
 
     The bias goes as 1 / n only once the samples far outnumber the features, so a part of it is in doubt.
     """
@@ -33,11 +33,16 @@ def extrapolated(distance: Estimate, bias: float, size: int, n: int) -> Estimate
     return replace(distance, value=distance.value - change, doubt=DOUBT * change)
 
 
-def survivors(distances: Mapping[Point, Estimate]) -> list[Point]:
-    """The cells that go on to the next round, in the order given. At strength 0 none can win."""
-    able = [point for point in distances if point.strength] or list(distances)
-    ranked = sorted(able, key=lambda point: distances[point].value)[: _half(len(distances))]
-    gaps = {point: distances[point] - distances[ranked[0]] for point in ranked}
-    return [
-        point for point in distances if point in gaps and gaps[point].value <= HOPELESS * gaps[point].error()
-    ]
+def survivors(estimates: Mapping[Point, Estimate], sign: int = 1) -> list[Point]:
+    """Return the cells that go on to the next round, in the order given. At strength 0 none can win.
+
+    `sign` is 1 if a lower figure is better, and -1 if a higher one is.
+    """
+    able = [point for point in estimates if point.strength] or list(estimates)
+    better_half = sorted(able, key=lambda point: sign * estimates[point].value)[: _half(len(estimates))]
+
+    def is_hopeless(point: Point) -> bool:
+        gap = estimates[point] - estimates[better_half[0]]
+        return gap.has_error and sign * gap.value > HOPELESS * gap.error()
+
+    return [point for point in estimates if point in better_half and not is_hopeless(point)]

@@ -9,19 +9,22 @@ from torch import Tensor
 
 from scoresteer.files import atomic
 
-ROWS, COLUMNS = 10, 6
+ROWS = 10
+COLUMNS = 6
 
 
 def preview_layout(labels: Tensor) -> tuple[Tensor, list[int]]:
-    """Which samples to show, as a (rows, columns) table of indices with -1 for gaps, and each row's class."""
+    """Return a (rows, columns) table of the samples to show, with -1 for gaps, and each row's class."""
     classes = labels[labels >= 0].unique()[:ROWS].tolist()
-    rows = [(labels == label).nonzero()[:COLUMNS, 0] for label in classes]
-    rows = rows or list(torch.arange(min(len(labels), ROWS * COLUMNS)).split(COLUMNS))
+    if classes:
+        rows = [(labels == label).nonzero()[:COLUMNS, 0] for label in classes]
+    else:
+        rows = list(torch.arange(min(len(labels), ROWS * COLUMNS)).split(COLUMNS))
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1), classes
 
 
 def to_image(pixels: Tensor) -> Image.Image:
-    """A uint8 (C, H, W) tensor as a picture."""
+    """Return a uint8 (C, H, W) tensor as a PIL image."""
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 

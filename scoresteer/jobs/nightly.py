@@ -56,7 +56,8 @@ def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[lis
         for step, link in pinned.items():
             if not ranks.first(partial(night.has_scored, step)):
                 try:
-                    variants = variants_of(open_on_every_rank(str(link), None, device), None, device)
+                    opened = open_on_every_rank(str(link), None, device)
+                    variants = variants_of(opened, None, device)
                     result = grid(variants.sweep(settings, None), run.evaluations, step, variants)
                 except UserError as error:
                     failures.append(f"{run.path}, step {step}: {error}")
@@ -75,8 +76,12 @@ def _pin(run: Run) -> dict[int, Path]:
         with suppress(FileNotFoundError):  # pruned just now
             (folder / path.name).unlink(missing_ok=True)
             (folder / path.name).hardlink_to(path)
-    matches = (re.fullmatch(r"step-(\d+)\.pt", link.name) for link in folder.iterdir())
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+    links = {}
+    for link in folder.iterdir():
+        match = re.fullmatch(r"step-(\d+)\.pt", link.name)
+        if match:
+            links[int(match[1])] = link
+    return dict(sorted(links.items()))
 
 
 def regression(result: Result, earlier: Sequence[Result], sigmas: float) -> Result | None:
@@ -163,7 +168,7 @@ class Night:
             write_report(self.run)
 
     def let_go(self, step: int, link: Path) -> None:
-        """Training may have pruned this checkpoint before it was known to be the best. Then it goes back."""
+        """Remove the link. If training pruned the checkpoint before it proved the best, put it back."""
         if self.best and self.best.step == step:
             kept = self.run.checkpoints()
             if step not in kept and step < max(kept, default=0):

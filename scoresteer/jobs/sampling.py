@@ -41,7 +41,7 @@ from scoresteer.networks.identity import model_digest, short_hash
 from scoresteer.networks.own import makes_arrays
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import to_pixels
-from scoresteer.records.result import Point
+from scoresteer.records.cells import Point
 from scoresteer.settings import adaptation
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering.population import pooled

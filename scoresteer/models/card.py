@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scoresteer.adapters import Adapter, IPAdapter
-from scoresteer.evaluation.report.tables import caption, columns
 from scoresteer.models.stored import EXPORT_INDEX, Stored
 from scoresteer.models.tasks import task_of
+from scoresteer.records.display.columns import columns
+from scoresteer.records.display.words import caption
 from scoresteer.records.result import Result
 from scoresteer.settings.config import Config
 

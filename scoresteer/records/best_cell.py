@@ -1,62 +1,99 @@
 """The cell that `sample` takes, out of everything that has been evaluated."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from scoresteer.records.cells import Cell
 from scoresteer.records.ranking import authority
-from scoresteer.records.result import Cell, Result, standing
+from scoresteer.records.result import Result
 
 Entry = tuple[Result, Cell]
 
 
 def winner(
     results: Sequence[Result],
-    method: dict[str, Any],
+    method: Mapping[str, object],
     step: int,
     evaluation: Mapping[str, Any],
-    usual: Mapping[str, Any],
+    usual: Mapping[str, object],
     lengths: Sequence[float],
-    fixed: Mapping[str, Any],
+    fixed: Mapping[str, object],
 ) -> dict[str, Any]:
-    """The scale, the strength and each tried axis of the best cell that is nearest to the `fixed` values.
+    """Return the scale, the strength and each tried axis of the best cell, or nothing if there is none.
 
-    Results whose figures compare are pooled. Of the pools with the most `authority` under the config's
-    `evaluation`, the one nearest to `step` with the largest n counts. One that never tried the `usual` steps,
-    interval and ema comes last: its best may be worse than those. Scale 0 ignores what the user asks for, so
-    it is never chosen for them.
+    Results whose figures compare are pooled. Of the pools with the most `authority`, the one nearest to
+    `step` with the largest n counts. One that never tried the `usual` settings comes last, since its best may
+    be worse than those.
+
+    Args:
+        results: The evaluations to choose from.
+        method: The `Sweep.method` that the cell must have been drawn with.
+        step: The step of the weights that will be sampled.
+        evaluation: That section of the model's config.
+        usual: The steps, interval and EMA length that `sample` would take without any evaluation.
+        lengths: The EMA lengths that the model still has.
+        fixed: The axes that the user gave. The cell nearest to them wins.
     """
-    pools: dict[tuple[Any, ...], list[Entry]] = {}
-    for result in results:
-        p = result.protocol
-        own = method | ({"interval": None} if "interval" in p.axes else {})
-        if result.complete and p.method == json.loads(json.dumps(own)):
-            key = result.step, p.features_digest, p.reference, p.reference_count, p.n, p.sampler, p.shares
-            cells = [cell for cell in result.cells if cell.ema in (None, *lengths)]
-            for cell in (cell for cell in cells if cell.scale or fixed.get("scale") == 0):
-                pools.setdefault(key, []).append((result, cell))
+    pools: dict[tuple[object, ...], list[Entry]] = defaultdict(list)
+    for result in _of_method(results, method):
+        for cell in result.cells:
+            ignores_condition = cell.scale == 0 and fixed.get("scale") != 0
+            if cell.ema in (None, *lengths) and not ignores_condition:
+                pools[_pool_key(result)].append((result, cell))
+    if not pools:
+        return {}
 
     def is_usual(result: Result, cell: Cell) -> bool:
         axes = result.protocol.axes.keys() & usual.keys()
         return all(getattr(cell, axis) == fixed.get(axis, usual[axis]) for axis in axes)
 
     def preference(pool: list[Entry]) -> tuple[float, ...]:
-        result, tried = pool[-1][0], any(is_usual(*entry) for entry in pool)
-        lacking = [-value for value in authority(result, evaluation)]
-        return *lacking, abs(result.step - step), not tried, -result.protocol.n, -result.updated
+        newest, _ = pool[-1]
+        tried_usual = any(is_usual(*entry) for entry in pool)
+        nearness = -abs(newest.step - step)
+        return *authority(newest, evaluation), nearness, tried_usual, newest.protocol.n, newest.updated
 
-    def mismatch(result: Result, cell: Cell) -> list[float]:
-        own = cell.point._asdict() | {
-            "steps": cell.steps or result.protocol.steps,
-            "ema": cell.ema or usual["ema"],
-        }
-        if "interval" not in result.protocol.axes:
-            own["interval"] = usual["interval"]
-        pairs = [(own[axis], value) for axis, value in fixed.items()]
-        return [abs(a - b) if isinstance(a, int | float) else a != b for a, b in pairs]
+    def order(entry: Entry) -> tuple[object, ...]:
+        result, cell = entry
+        own = _settings(result, cell, usual)
+        return [_mismatch(own[axis], value) for axis, value in fixed.items()], result.standing(cell)
 
-    if not pools:
-        return {}
-    pool = min(pools.values(), key=preference)
-    result, best = min(pool, key=lambda entry: (mismatch(*entry), standing(entry[1])))
+    result, best = min(max(pools.values(), key=preference), key=order)
     return {axis: getattr(best, axis) for axis in ("scale", "strength", *result.protocol.axes)}
+
+
+def _of_method(results: Sequence[Result], method: Mapping[str, object]) -> list[Result]:
+    """Return the finished grids of this method, also out of those that compare it with others."""
+    as_stored = json.loads(json.dumps(dict(method)))
+    found = []
+    for result in results:
+        if not (result.complete and result.protocol.by_distance):
+            continue
+        for part in result.each_method():
+            varied = {"interval": None} if "interval" in part.protocol.axes else {}
+            if part.protocol.method == as_stored | varied:
+                found.append(part)
+    return found
+
+
+def _pool_key(result: Result) -> tuple[object, ...]:
+    shared = ("features_digest", "reference", "reference_count", "n", "sampler", "shares")
+    return result.step, *(getattr(result.protocol, key) for key in shared)
+
+
+def _settings(result: Result, cell: Cell, usual: Mapping[str, object]) -> dict[str, object]:
+    """Return the cell's value on every axis, also on those that its grid did not vary."""
+    values = cell.point._asdict()
+    values["steps"] = cell.steps or result.protocol.steps
+    values["ema"] = cell.ema or usual["ema"]
+    if "interval" not in result.protocol.axes:
+        values["interval"] = usual["interval"]
+    return values
+
+
+def _mismatch(own: object, wanted: object) -> float:
+    if isinstance(own, int | float) and isinstance(wanted, int | float):
+        return abs(own - wanted)
+    return own != wanted

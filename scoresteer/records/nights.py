@@ -22,6 +22,8 @@ class Better(Record):
 
 
 class Entry(Record):
+    """One result's best cell, on the night that compared it."""
+
     run: str
     night: str
     result: str
@@ -44,7 +46,9 @@ class Entry(Record):
             weights=result.weights,
             step=result.step,
             metric=result.protocol.names[0],
-            **result.best.model_dump(include={"scale", "distance", "distance_error"}),
+            scale=result.best.scale,
+            distance=result.best.distance,
+            distance_error=result.best.distance_error,
             cell=result.best.name,
             ties=result.ties,
             regression=Better(step=better.step, distance=better.best.distance) if better else None,

@@ -12,13 +12,15 @@ def on_own_data(run: Run) -> list[Result]:
     """Return the finished grids of the run's model against the data that it trained on, oldest first.
 
     A run that trained without images has only other data to be scored against, so there any data counts.
+    A grid that is ranked by another figure than the distance does not count.
     """
     if not run.exists():
         return []
     identity = run.describe()
     any_data = identity["data"] is None or without_images(identity["config"]["data"]["path"])
     finished = [result for result in run.results() if result.complete and result.model is None]
-    return [result for result in finished if any_data or result.protocol.reference == identity["data"]]
+    by_distance = [result for result in finished if result.protocol.by_distance]
+    return [result for result in by_distance if any_data or result.protocol.reference == identity["data"]]
 
 
 def own_results(run: Run) -> list[Result]:
@@ -48,7 +50,7 @@ def headline(results: Sequence[Result], evaluation: Mapping[str, Any]) -> Result
 
     def preference(result: Result) -> tuple[object, ...]:
         protocol = result.protocol
-        own_method = "by" not in protocol.method
+        own_method = "by" not in protocol.method and not protocol.methods
         as_configured = all(getattr(protocol, key) == evaluation[key] for key in ("steps", "sampler", "seed"))
         return (
             own_method,

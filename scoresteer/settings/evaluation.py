@@ -1,7 +1,7 @@
 """Settings of sampling and of the guidance grid."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat
 
@@ -9,15 +9,18 @@ from scoresteer.errors import UserError
 from scoresteer.settings.section import PeriodOrOff, Section
 
 
-def _split(value: Any) -> Any:
-    """`1,1.5,2` on a command line is a list, and one number is a list of one."""
-    return (
-        value.split(",") if isinstance(value, str) else [value] if isinstance(value, int | float) else value
-    )
+def _split(value: object) -> object:
+    """Read `1,1.5,2` of a command line as a list, and one number as a list of one."""
+    if isinstance(value, str):
+        return value.split(",")
+    if isinstance(value, int | float):
+        return [value]
+    return value
 
 
-def _pair(value: Any) -> Any:
-    if isinstance(levels := _split(value), list | tuple) and len(levels) != 2:
+def _pair(value: object) -> object:
+    levels = _split(value)
+    if isinstance(levels, list | tuple) and len(levels) != 2:
         raise ValueError(f"an interval is `all`, or two noise levels such as [0.3, 5]; got {value!r}.")
     return levels
 
@@ -35,7 +38,8 @@ Interval = Annotated[
 Levels = Annotated[Interval | None, BeforeValidator(lambda value: None if value == "all" else value)]
 Steps = Annotated[int, Field(ge=1, le=10_000)]
 Length = Annotated[float, Field(gt=0, le=0.28)]
-_LISTED, _SORTED = BeforeValidator(_split), AfterValidator(lambda values: tuple(sorted(set(values))))
+_LISTED = BeforeValidator(_split)
+_SORTED = AfterValidator(lambda values: tuple(sorted(set(values))))
 Scale = Annotated[float, Field(ge=0, le=1_000_000)]
 Scales = Annotated[tuple[Scale, ...], _LISTED, Field(min_length=1, max_length=100), _SORTED]
 StepCounts = Annotated[tuple[Steps, ...], _LISTED, Field(max_length=100), _SORTED]
@@ -65,10 +69,12 @@ class Judging(Section):
     reference_size: Annotated[int, Field(ge=2, le=10**10)] | None = None
     """Compare with this many real images, chosen at random. By default, with all."""
 
-    def changed(self, changes: dict[str, Any]) -> Self:
-        """With these keys. Other features leave behind the weights, which are another network's."""
-        other = changes.get("features", self.features) != self.features
-        return self.given(self.model_dump() | ({"weights": None} if other else {}) | changes)
+    def changed(self, changes: Mapping[str, object]) -> Self:
+        """Return the section with these keys changed. Other features do not inherit the weights."""
+        values = self.model_dump()
+        if changes.get("features", self.features) != self.features:
+            values["weights"] = None
+        return self.given({**values, **changes})
 
 
 class Evaluation(Judging, Sampling):
@@ -83,18 +89,46 @@ class Evaluation(Judging, Sampling):
     intervals: Annotated[tuple[Levels, ...], Field(max_length=100)] = ()
     """Several guidance intervals to try, in place of `interval`, such as `[all, [0.3, 5]]`."""
     ema_lengths: Lengths = ()
-    """The lengths of the kept weight averages to try, or `all`. By default, `ema.length`."""
+    """The lengths of the kept EMAs to try, or `all`. By default, `ema.length`."""
     search: bool = False
     """Find the best cell by successive halving, so that only the winner gets all `n` samples."""
     every: PeriodOrOff = 10_000
     """Steps between grids during training, with one more at the end; 0 turns them all off."""
 
 
+def grid_changes(
+    *, steps: object, interval: object, intervals: Sequence[object] | None, ema: object, **keys: object
+) -> dict[str, object]:
+    """Return the keys of `Evaluation` that the arguments of `evaluate` change, once it has accepted them.
+
+    None changes nothing. One number of steps or one interval sets the plain key, and several set its axis.
+    Either replaces the config's axis.
+    """
+    changes = {key: value for key, value in keys.items() if value is not None}
+    if ema is not None:
+        changes["ema_lengths"] = ema
+    if steps is not None:
+        counts = _split(steps)
+        if isinstance(counts, Sequence) and len(counts) == 1:
+            changes |= {"steps": counts[0], "step_counts": ()}
+        else:
+            changes["step_counts"] = counts
+    if interval is not None and intervals:
+        raise UserError("Give either interval or intervals, not both.")
+    if interval is not None:
+        intervals = [interval]
+    if intervals and len(intervals) == 1:
+        changes |= {"interval": intervals[0], "intervals": ()}
+    elif intervals:
+        changes["intervals"] = intervals
+    Evaluation.given(changes)
+    return changes
+
+
 def no_such_average(length: float, kept: Iterable[float]) -> UserError:
+    """Return the error for an EMA length that is not among the `kept` ones."""
     lengths = ", ".join(f"{each:g}" for each in sorted(kept))
     choice = (
         f"Choose from: {lengths}." if lengths else "Only a run's own weights have lengths to choose from."
     )
-    return UserError(
-        f"There is no weight average of length {length:g}. {choice} Training keeps `ema.others`."
-    )
+    return UserError(f"There is no EMA of length {length:g}. {choice} Training keeps `ema.others`.")

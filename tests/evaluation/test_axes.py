@@ -11,11 +11,12 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
-from scoresteer.evaluation.report.tables import verdict
 from scoresteer.models.loading import open_model
 from scoresteer.networks import checkpoints
 from scoresteer.optim.ema import EMA, exponent
-from scoresteer.records.result import Point, Result
+from scoresteer.records.cells import Point
+from scoresteer.records.display.words import verdict
+from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep
 from tests.support import cli, train
@@ -46,7 +47,7 @@ def test_a_checkpoint_with_one_average_resumes_into_several(tiny_shards, run_cop
     run_copy.checkpoint(12).unlink()
     whole = checkpoints.read(run_copy.checkpoint(8))
     checkpoints.write(run_copy.checkpoint(8), {k: v for k, v in whole.items() if k != "averages"})
-    with pytest.raises(ss.UserError, match=r"no weight average of length 0.15. Choose from: 0.05\."):
+    with pytest.raises(ss.UserError, match=r"no EMA of length 0.15. Choose from: 0.05\."):
         ss.load(run_copy.path, ema=0.15)
     train(tiny_shards, run_copy.path, "ema.others=[0.15, 0.2]")
     assert set(checkpoints.read(run_copy.checkpoint(12))["averages"]) == {0.15, 0.2}
@@ -108,7 +109,7 @@ def test_training_scores_the_averages_that_its_checkpoints_hold(tiny_shards, tmp
     during, after = run.latest_result(), evaluate(run, "--out", tmp_path / "again")
     assert {cell.ema for cell in during.cells} == {0.02, 0.05, 0.15}
     assert [c.distance for c in after.cells] == pytest.approx([c.distance for c in during.cells], rel=1e-4)
-    with pytest.raises(ss.UserError, match=r"no weight average of length 0\.1"):
+    with pytest.raises(ss.UserError, match=r"no EMA of length 0\.1"):
         train(tiny_shards, tmp_path / "wrong", "evaluation.ema_lengths=[0.1]")
     assert not list(tmp_path.glob("wrong/checkpoints/*"))
 

@@ -9,8 +9,8 @@ from scoresteer.evaluation.estimates import Estimate
 from scoresteer.evaluation.metrics import frechet_bias, frechet_distance
 from scoresteer.evaluation.reference import Reference
 from scoresteer.evaluation.search import extrapolated, next_size, survivors
+from scoresteer.records.cells import Point
 from scoresteer.records.figures import Z95
-from scoresteer.records.result import Point
 
 WIDTH, N, SEEDS = 16, 300, 200
 SPREAD = 3 * torch.arange(1, WIDTH + 1) ** -0.7

@@ -1,22 +1,36 @@
-"""report.html: one file, with every picture inside it."""
+"""report.html: one file, with every image inside it."""
 
 from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
 
 import filelock
-import jinja2
+from markupsafe import Markup
 
 from scoresteer.errors import UserError
 from scoresteer.evaluation.report import plots
 from scoresteer.evaluation.report.hacking import hacking_section
-from scoresteer.evaluation.report.tables import caption, columns, marks, verdict
 from scoresteer.files import write_text
+from scoresteer.records.display.html import render, tables_html
+from scoresteer.records.display.plots import embed
+from scoresteer.records.display.words import heading
 from scoresteer.records.ranking import headline, own_results
-from scoresteer.records.result import Result, standing
+from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.writing import as_yaml
 
 MOST_SHEETS = 12  # of the best cells: each is megabytes when the images are large
+
+
+class Section(NamedTuple):
+    """What the page shows of one result."""
+
+    result: Result
+    heading: str
+    tables: Markup
+    plots: list[plots.Picture]
+    sheets: dict[str, str]  # data URLs, by the name of the cell
 
 
 def check_report_is_ours(run: Run) -> None:
@@ -45,23 +59,15 @@ def _page(run: Run) -> str:
             histories[result.model, result.protocol.key].append(result)
 
     def prominence(history: list[Result]) -> tuple[bool, bool, int, float]:
-        return (
-            first in history,
-            any(result in own for result in history),
-            history[-1].step,
-            history[-1].updated,
-        )
+        is_own = any(result in own for result in history)
+        return first in history, is_own, history[-1].step, history[-1].updated
 
-    sections = [
-        _section(history, run) for history in sorted(histories.values(), key=prominence, reverse=True)
-    ]
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("scoresteer.evaluation.report", "."), autoescape=True
-    )
-    return pages.get_template("page.html.jinja").render(
+    ordered = sorted(histories.values(), key=prominence, reverse=True)
+    return render(
+        Path(__file__).with_name("page.html.jinja"),
         name=run.path.name,
         hacking=hacking_section(run) if config else "",
-        sections=sections,
+        sections=[_section(history, run) for history in ordered],
         loss=plots.loss_curve(run.history()) if config else None,
         config=as_yaml(config) if config else None,
     )
@@ -78,20 +84,14 @@ def _subject(result: Result, run: Run) -> str:
     return ""
 
 
-def _section(history: list[Result], run: Run) -> dict[str, object]:
+def _section(history: list[Result], run: Run) -> Section:
     result = history[-1]
-    folder = run.evaluations
-    entries, shown = columns(result), sorted(result.cells, key=standing)[:MOST_SHEETS]
-    sheets = {cell.name: result.sheet(folder, cell.point) for cell in result.cells if cell in shown}
-    return {
-        "result": result,
-        "subject": _subject(result, run),
-        "verdict": verdict(result),
-        "caption": caption(result),
-        "headings": list(entries),
-        "rows": list(zip(marks(result), zip(*entries.values(), strict=True), strict=True)),
-        "plots": plots.of_grid(result, history),
-        "sheets": {
-            name: plots.embed(path.read_bytes(), "png") for name, path in sheets.items() if path.exists()
-        },
-    }
+    leaders = sorted(result.cells, key=result.standing)[:MOST_SHEETS]
+    files = {cell.name: result.sheet(run.evaluations, cell.point) for cell in result.cells if cell in leaders}
+    return Section(
+        result=result,
+        heading=_subject(result, run) + heading(result),
+        tables=tables_html(result),
+        plots=plots.of_grid(history),
+        sheets={name: embed(path.read_bytes(), "png") for name, path in files.items() if path.exists()},
+    )

@@ -1,7 +1,7 @@
 """`scoresteer evaluate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,6 +12,26 @@ from scoresteer.settings.adaptation import stacked
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import Trainer
 
+Methods = Annotated[
+    list[str] | None, typer.Option(help=f"{shared.METHOD_HELP} Repeat to compare several on the same noise.")
+]
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE.py:NAME", help="A further column: a function of images, or a torchmetrics Metric."
+    ),
+]
+RankBy = Annotated[
+    str, typer.Option(help="The figure that decides the best cell, such as kid or a --metric.")
+]
+StepCounts = Annotated[str | None, typer.Option(help="Solver steps, or several numbers to try: 10,20.")]
+Intervals = Annotated[
+    list[str] | None,
+    typer.Option(metavar="LOW,HIGH", help="The noise levels to guide at, or `all`. Repeat to try several."),
+]
+Lengths = Annotated[str | None, typer.Option(help="The EMA lengths to try: 0.02,0.05, or `all`.")]
+Out = Annotated[Path | None, typer.Option(help="Folder for the results and the report; by default the run.")]
+
 
 def evaluate(
     model: shared.ModelName,
@@ -19,55 +39,60 @@ def evaluate(
     strengths: Annotated[str | None, shared.option(Evaluation, "strengths")] = None,
     adapter: shared.Adapters = None,
     n: Annotated[int | None, shared.option(Evaluation, "n")] = None,
-    method: shared.Method = None,
+    method: Methods = None,
     reward: shared.Reward = None,
     guide: shared.Guide = None,
     option: shared.MethodOptions = None,
-    steps: Annotated[str | None, typer.Option(help="Solver steps, or several numbers to try: 10,20.")] = None,
+    metric: Metrics = None,
+    rank_by: RankBy = "distance",
+    steps: StepCounts = None,
     sampler: shared.Sampler = None,
-    interval: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="LOW,HIGH", help="The noise levels to guide at, or `all`. Repeat to try several."
-        ),
-    ] = None,
-    ema: Annotated[
-        str | None, typer.Option(help="Lengths of the weight averages to try: 0.02,0.05, or `all`.")
-    ] = None,
+    interval: Intervals = None,
+    ema: Lengths = None,
     search: Annotated[bool | None, shared.option(Evaluation, "search")] = None,
     seed: shared.Seed = None,
     features: shared.Features = None,
     weights: shared.Weights = None,
     reference_size: shared.ReferenceSize = None,
     data: Annotated[str | None, typer.Option(help="Shards of real images; by default the run's.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="Folder for results and report; by default the run.")
-    ] = None,
+    out: Out = None,
     step: shared.Step = None,
     batch_size: shared.BatchSize = None,
     devices: shared.Devices = "auto",
     json: shared.Json = False,
 ) -> None:
     """Score a model at each cell of a grid. Options not given are those of the run's config."""
-    changes = shared.given(Evaluation, locals() | _axes(steps, interval, ema))
     options = shared.method_options(option)
-    stack = stacked(adapter)
+    adapters = stacked(adapter)
     with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
-            from scoresteer.jobs.evaluation import evaluate_model
-            from scoresteer.models.steering import steerings
-        [how] = steerings(method, reward, guide, options)
-        changes = how.grid_settings(changes)
-        result, run = evaluate_model(model, step, changes, data, out, layout.device, how, stack)
+            from scoresteer.jobs import evaluation
+        result = evaluation.evaluate(
+            model,
+            data=data,
+            out=out,
+            scales=scales,
+            methods=method,
+            n=n,
+            features=features,
+            metrics=metric,
+            rank_by=rank_by,
+            reward=reward,
+            guide=guide,
+            options=options,
+            adapters=adapters,
+            strengths=strengths,
+            steps=steps,
+            sampler=sampler,
+            intervals=interval,
+            ema=ema,
+            search=search,
+            seed=seed,
+            weights=weights,
+            reference_size=reference_size,
+            step=step,
+            batch_size=batch_size,
+            device=layout.device,
+        )
     if processes.rank() == 0:
-        shared.show_result(result, run.report, json)
-
-
-def _axes(steps: str | None, intervals: list[str] | None, ema: str | None) -> dict[str, Any]:
-    """One value sets the plain key, and several its axis. Either replaces the config's axis."""
-    changes: dict[str, Any] = {"ema_lengths": ema, "interval": None}
-    if steps is not None:
-        changes |= {"steps": None, "step_counts": steps} if "," in steps else {"step_counts": ()}
-    if intervals:
-        changes |= {"intervals": intervals} if intervals[1:] else {"interval": intervals[0], "intervals": ()}
-    return changes
+        shared.show_result(result, result.report, json)

@@ -90,7 +90,7 @@ def given(section: type[Section], arguments: Mapping[str, object]) -> dict[str, 
     return values
 
 
-def show_result(result: Result | None, report: Path, as_json: bool) -> None:
+def show_result(result: Result | None, report: Path | None, as_json: bool) -> None:
     from scoresteer.evaluation.report.tables import terminal_table
 
     if as_json:
@@ -98,4 +98,5 @@ def show_result(result: Result | None, report: Path, as_json: bool) -> None:
         return
     if result:
         rich.print(terminal_table(result))
-    print(f"Report: {report}")
+    if report:
+        print(f"Report: {report}")

@@ -6,11 +6,9 @@ from typing import Annotated
 import rich
 import typer
 
-from scoresteer.errors import UserError
 from scoresteer.launch import processes
 from scoresteer.launch.cli import options as shared
 from scoresteer.launch.startup import heavy_imports
-from scoresteer.settings.evaluation import Judging
 from scoresteer.settings.job import Trainer
 
 
@@ -33,15 +31,19 @@ def score(
     json: shared.Json = False,
 ) -> None:
     """Give FID, KID, precision, recall and IS of a set of images against another."""
-    changes = shared.given(Judging, locals())
-    images, reference = images.expanduser(), reference.expanduser()
-    for path in (path for path in (images, reference) if not path.exists()):
-        raise UserError(f"{path} does not exist. Give a folder of images, shards, or an .npz file.")
     with processes.joined(Trainer.given({"devices": devices})) as layout:
         with heavy_imports():
             from scoresteer.evaluation.report.tables import scored_table
-            from scoresteer.jobs.scoring import score_images
-        scored = score_images(images, reference, changes, size, layout.device)
+            from scoresteer.jobs import scoring
+        scored = scoring.score(
+            images,
+            reference,
+            features=features,
+            weights=weights,
+            reference_size=reference_size,
+            size=size,
+            device=layout.device,
+        )
     if processes.rank() > 0:
         return
     if json:

@@ -1,0 +1,56 @@
+"""A tensor of images, read as an `ImageSet` is, so that it can be scored."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scoresteer.datamodules.samples.images import fit
+from scoresteer.errors import UserError
+from scoresteer.networks.identity import short_hash
+from scoresteer.networks.weights import digest
+
+MOST_CLASSES = 1_000_000
+
+
+class TensorSet:
+    """uint8 images (N, 1 or 3, H, W) in colour, cropped and resized to `size` as `pack` would.
+
+    `labels` (N,) are class indices, with -1 for none.
+    """
+
+    def __init__(self, pixels: Tensor, labels: Tensor | None, size: tuple[int, int] | None) -> None:
+        self.info = self
+        self.pixels = pixels
+        self.count = len(pixels)
+        self.size = size or (pixels.shape[2], pixels.shape[3])
+        self.image_shape = (3, *self.size)
+        self.labels = torch.full((self.count,), -1) if labels is None else _checked(labels, self.count)
+        self.classes = [str(k) for k in range(max(self.labels.tolist(), default=-1) + 1)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the contents."""
+        contents = digest({"pixels": self.pixels, "labels": self.labels})
+        return short_hash(contents, self.pixels.shape, self.size)
+
+    def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Return uint8 pixels (n, 3, H, W), and labels (n,) with -1 for none."""
+        pixels = self.pixels[indices]
+        if pixels.shape[2:] != self.size:
+            fitted = [fit(image, self.size) for image in pixels.permute(0, 2, 3, 1).cpu().numpy()]
+            pixels = torch.from_numpy(np.stack(fitted)).permute(0, 3, 1, 2)
+        return pixels.expand(-1, 3, -1, -1), self.labels[indices]
+
+
+def _checked(labels: Tensor, count: int) -> Tensor:
+    if labels.shape != (count,) or labels.is_floating_point():
+        raise UserError(
+            f"Give one whole number as the label of each of the {count} images; got {labels.dtype} of shape "
+            f"{tuple(labels.shape)}."
+        )
+    labels = labels.long().cpu()
+    if ((labels < -1) | (labels >= MOST_CLASSES)).any():
+        raise UserError(f"Labels should be class indices below {MOST_CLASSES:,}, or -1 for none.")
+    return labels

@@ -1,0 +1,1 @@
+"""Results in words, tables and plots, for the terminal, the report and notebooks."""
