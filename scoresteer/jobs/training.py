@@ -61,7 +61,9 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
             console.print(terminal_table(result))
 
     images = data if isinstance(data, ShardDataModule) else None
-    scoring = config.evaluation.model_dump() | ({} if images else {"every": 0})
+    scoring = config.evaluation.model_dump()
+    if not images:
+        scoring["every"] = 0
     grid = GuidanceGrid(run.evaluations, images, task.sweep, publish, **scoring)
     if images and scoring["every"]:  # now, so that missing features stop the job before it writes anything
         grid.grid = Grid(images, config.evaluation, layout.device, vote)
