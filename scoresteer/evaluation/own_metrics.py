@@ -19,7 +19,7 @@ from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.features import full_precision, with_channels
 from scoresteer.evaluation.progress import Poll
-from scoresteer.networks.identity import code_digest, short_hash
+from scoresteer.networks.named_code import load_named
 from scoresteer.pixels import from_pixels
 from scoresteer.records.cells import Point
 from scoresteer.records.protocol import MetricProtocol
@@ -160,11 +160,7 @@ def _from_file(code: str) -> tuple[Callable[..., object], str]:
     """Return what `file.py:name` defines, and a hash of its code."""
     if not trusted.is_code(code):
         raise UserError(f"--metric {code}: write file.py:name, for a function or a torchmetrics.Metric.")
-    own_digest = ranks.leading(lambda: trusted.trust(code))
-    digest = ranks.first(lambda: own_digest)  # all ranks run the same copy, even if the file is being edited
-    metric = trusted.load(code, digest)
-    body = getattr(metric, "update", metric)
-    return metric, short_hash(digest, code_digest(inspect.unwrap(getattr(body, "__func__", body))))
+    return load_named(code)
 
 
 def _body(function: Callable[..., object]) -> Callable[..., object]:

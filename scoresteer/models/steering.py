@@ -13,9 +13,8 @@ from scoresteer import ranks, trusted
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.errors import UserError, suggest
 from scoresteer.models.guides import GuideSource, RewardSource, guide_identity, open_guide, open_reward
-from scoresteer.models.imports import imports_digest
 from scoresteer.models.loading import Opened, as_denoiser
-from scoresteer.networks.identity import short_hash
+from scoresteer.networks.named_code import load_named
 from scoresteer.settings.evaluation import Sampling
 from scoresteer.settings.section import Section
 from scoresteer.settings.steering import DEFAULT_METHOD, METHODS
@@ -137,12 +136,9 @@ def _find(source: MethodSource) -> Steering:
 
 
 def _from_file(code: str) -> Steering:
-    own_digest = ranks.leading(lambda: trusted.trust(code))
-    digest = ranks.first(lambda: own_digest)  # all ranks run the same copy, even if the file is being edited
-    rule = trusted.load(code, digest)
+    rule, digest = load_named(code)
     path, name = trusted.parts(code)
-    imported = imports_digest(trusted.checked(code, digest))
-    identity = {"by": f"{path.name}:{name}", "digest": short_hash(digest, imported)}
+    identity = {"by": f"{path.name}:{name}", "digest": digest}
     return Steering(name, rule_method(rule, name), Section(), identity)
 
 

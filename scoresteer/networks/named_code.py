@@ -1,0 +1,15 @@
+"""Loading the `file.py:name` that a user has typed, such as a guidance rule or a metric."""
+
+from collections.abc import Callable
+
+from scoresteer import ranks, trusted
+from scoresteer.models.imports import imports_digest
+from scoresteer.networks.identity import short_hash
+
+
+def load_named(code: str) -> tuple[Callable[..., object], str]:
+    """Trust the file. Return what it defines, and a hash of it and its imports. All ranks must call it."""
+    own_digest = ranks.leading(lambda: trusted.trust(code))
+    digest = ranks.first(lambda: own_digest)  # all ranks run the same copy, even if the file is being edited
+    defined = trusted.load(code, digest)
+    return defined, short_hash(digest, imports_digest(trusted.checked(code, digest)))
