@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from scoresteer.errors import UserError
-from scoresteer.models.imports import imports_digest
 from scoresteer.models.loading import Opened, open_model, open_on_every_rank
 from scoresteer.networks.identity import model_digest
+from scoresteer.networks.imports import imports_digest
 from scoresteer.networks.predictor import Predictor
 from scoresteer.settings.steering import reward_parts
 from scoresteer.steering.likelihood import CLEAN_PREDICTOR, Likelihood

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from scoresteer import ranks, trusted
-from scoresteer.models.imports import imports_digest
 from scoresteer.networks.identity import short_hash
+from scoresteer.networks.imports import imports_digest
 
 
 def load_named(code: str) -> tuple[Callable[..., object], str]:
