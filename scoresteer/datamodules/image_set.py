@@ -1,4 +1,4 @@
-"""Any set of images, read by index without packing it, so that it can be scored."""
+"""A set of images, read by index without packing it, so that it can be scored."""
 
 import hashlib
 import json

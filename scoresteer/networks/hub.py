@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from scoresteer import cache
 from scoresteer.errors import require
-from scoresteer.files import cache_dir, write_text
 
 # Encoders load on first use, wherever that is, so the revisions that a run pins are held for the process.
 _revisions: dict[str, str] = {}
@@ -83,15 +83,9 @@ def files_digest(name: str) -> str | None:
 
 def file_digest(path: Path) -> str:
     """Return the file's SHA-256. It is cached for as long as the file keeps its size and its times."""
-    status = path.stat()
-    stamp = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    cached = cache_dir("digests") / hashlib.sha256(stamp.encode()).hexdigest()
-    if cached.exists():
-        text = cached.read_text("ascii", "replace")
-        digest = text[:64]
-        if digest and text == digest * 2:  # it is stored twice, so that damage shows
-            return digest
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    write_text(cached, digest * 2)
-    return digest
+
+    def compute() -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    return cache.remembered("digests", cache.file_state(path.resolve()), compute).hex()

@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from scoresteer.datamodules.image_set import ImageSet
 from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.models.data import open_data
+from scoresteer.networks.hub import file_digest
 from scoresteer.settings.data import Data
 from tests.data.helpers import contents, numbered
 
@@ -84,3 +86,14 @@ def test_a_pack_finishes_where_its_open_lock_lingers_as_on_nfs(tmp_path, monkeyp
         shards = numbered(tmp_path, 9)
     assert list(shards.rglob(".nfs*"))
     assert ShardDataModule(shards).info.count == 9
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_the_digest_of_a_file_is_made_again(tmp_path, own_cache, damage):
+    weights = tmp_path / "weights"
+    weights.write_bytes(b"abc")
+    expected = hashlib.sha256(b"abc").hexdigest()
+    assert file_digest(weights) == expected
+    [path] = files_of(own_cache)
+    path.write_bytes(DAMAGES[damage](path.read_bytes()))
+    assert file_digest(weights) == expected

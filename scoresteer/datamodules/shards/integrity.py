@@ -26,7 +26,7 @@ from scoresteer.datamodules.shards.manifest import (
 from scoresteer.errors import Damaged
 
 CHEAP_BYTES = 2**29  # What a start may read in full: two shards of the usual size.
-_LABEL_BYTES = 12  # Any class number, and at least one NUL of the tar's padding.
+_LABEL_BYTES = 12  # Room for a class number, and at least one NUL of the tar's padding.
 _Read = Callable[[Sequence[Span]], list[bytes]]
 
 
