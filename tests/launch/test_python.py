@@ -266,3 +266,12 @@ def test_what_cannot_be_built_again_is_refused(tiny_run, tmp_path):
     network.head.register_forward_hook(lambda module, inputs, output: 2 * output)
     with pytest.raises(ss.UserError, match="gives other outputs"):
         ss.save(ss.NetworkDenoiser(network, (3, 8, 12), classes=CLASSES), tmp_path)
+
+
+class Guide(ss.NoisyClassifier):
+    pass
+
+
+def test_an_objective_for_a_guide_is_refused_as_a_task(tiny_shards, tmp_path):
+    with pytest.raises(ss.UserError, match="trains a guide"):
+        ss.train("demo", tmp_path, keys(tiny_shards, task=Guide))

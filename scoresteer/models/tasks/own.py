@@ -27,11 +27,17 @@ class OwnObjective(Task):
         from scoresteer.lightning_modules.dsm import ConditionalDSM
         from scoresteer.lightning_modules.finetuning import Finetuning
         from scoresteer.lightning_modules.objective import Objective
+        from scoresteer.lightning_modules.predictors import CleanPredictor, NoisyObjective
 
         config = self.config
         kind = trusted.load(config.task, config.task_digest, trusted.OBJECTIVE)
         if not (isinstance(kind, type) and issubclass(kind, Objective)):
             raise UserError(f"{config.task} is not an objective. Subclass ss.ConditionalDSM or ss.Objective.")
+        if issubclass(kind, NoisyObjective | CleanPredictor):
+            raise UserError(
+                f"{config.task} trains a guide, and task=file.py:Class trains a denoiser. Train it under a "
+                "Trainer of your own."
+            )
         if issubclass(kind, Finetuning) and reward is None:
             raise UserError(
                 f"{config.task} fine-tunes toward a reward, so it needs the keys base and reward."

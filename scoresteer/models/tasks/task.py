@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from scoresteer.settings import training
 from scoresteer.settings.config import Config
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Sampling
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
     from scoresteer.datamodules.prompts import Prompts
     from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
     from scoresteer.diffusion.denoiser import Denoiser
-    from scoresteer.lightning_modules.objective import Objective
+    from scoresteer.lightning_modules.objective import Objective, ObjectiveOptions
     from scoresteer.records.run import Run
     from scoresteer.steering.reward import Reward
     from scoresteer.steering.sweep import Sweep
@@ -37,15 +36,6 @@ class Unread(NamedTuple):
     parts: tuple[str, ...]  # sections, or single keys
     switch: str  # the key whose value makes it so
     reason: str
-
-
-class ObjectiveOptions(TypedDict):
-    """The keyword arguments that every `Objective` takes."""
-
-    seed: int
-    optimizer: training.Optimizer
-    ema: training.EMA
-    execution: training.Execution
 
 
 @dataclass(frozen=True)
@@ -100,9 +90,12 @@ class Task:
     @property
     def objective_options(self) -> ObjectiveOptions:
         config = self.config
-        return ObjectiveOptions(
-            seed=config.seed, optimizer=config.optimizer, ema=config.ema, execution=config.execution
-        )
+        return {
+            "seed": config.seed,
+            "optimizer": config.optimizer,
+            "ema": config.ema,
+            "execution": config.execution,
+        }
 
     def check(self) -> None:
         """Refuse a config that this task cannot train, before anything is opened."""
