@@ -28,8 +28,8 @@ class Adapted(Guided):
     Attributes:
         stack: The adapters, in order.
         strength: Multiplies every adapter's own strength. At 0 they are off.
-        pictures: The adapters that read a conditioning image, by their field of the condition. If two read
-            one kind, the second's field is `control_2` or `prompt_image_2`.
+        image_adapters: The adapters that read a conditioning image, by their field of the condition. If two
+            read one kind, the second's field is `control_2` or `prompt_image_2`.
         origin: What identifies adapters that were stacked at sampling time, so that results tell them apart.
     """
 
@@ -45,8 +45,8 @@ class Adapted(Guided):
         self.routing = Routing(adapters, base, classes)
         self.conditions = self.routing.conditions
         self.classes = self.routing.classes
-        image_adapters = [adapter for adapter in adapters if isinstance(adapter, ImageAdapter)]
-        self.pictures = dict(zip(self.routing.image_fields, image_adapters, strict=True))
+        image_readers = [adapter for adapter in adapters if isinstance(adapter, ImageAdapter)]
+        self.image_adapters = dict(zip(self.routing.image_fields, image_readers, strict=True))
         self.loras = [adapter for adapter in adapters if isinstance(adapter, LoRA)]
         self._attach()
         self.lora_layers: list[LoraLayer] = lora_layers(self.base.network)
@@ -110,7 +110,7 @@ class Adapted(Guided):
             draw: (B, 4) uniform numbers, for conditions that are random in training.
         """
         derived = {}
-        for field, adapter in self.pictures.items():
+        for field, adapter in self.image_adapters.items():
             own = given.get(adapter.conditions[0])
             derived[field] = adapter.derive(pixels, draw) if own is None else adapter.convert(own)
         return derived
@@ -118,7 +118,7 @@ class Adapted(Guided):
     def adherence(self, samples: Tensor, condition: dict[str, Tensor], real: Tensor) -> dict[str, Tensor]:
         """Return (B,) figures of how well the samples' pixels follow each image condition."""
         figures: dict[str, Tensor] = {}
-        for field, adapter in self.pictures.items():
+        for field, adapter in self.image_adapters.items():
             suffix = field.removeprefix(adapter.conditions[0])
             own = adapter.adherence(samples, condition[field].to(samples.device), real)
             figures |= {name + suffix: value for name, value in own.items()}

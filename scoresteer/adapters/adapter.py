@@ -131,11 +131,11 @@ class ImageAdapter(Adapter):
     """An adapter whose one condition is made from an image. Pixels are (B, C, H, W) in [-1, 1].
 
     Attributes:
-        picture_shape: (C, H, W) of the conditioning images.
+        image_shape: (C, H, W) of the conditioning images.
         from_data: Whether the condition must come with the data, because it cannot be derived.
     """
 
-    picture_shape: tuple[int, int, int]
+    image_shape: tuple[int, ...]
     from_data = False
 
     def derive(self, pixels: Tensor, draw: Tensor | None = None) -> Tensor:

@@ -61,17 +61,6 @@ def pixel_shape(base: NetworkDenoiser) -> tuple[int, ...]:
     return 3, base.shape[1] * autoencoder.factor, base.shape[2] * autoencoder.factor
 
 
-def conditioning_shape(base: NetworkDenoiser) -> tuple[int, int, int]:
-    """Return the `pixel_shape` of a base that is to read conditioning images, and so must make images."""
-    shape = pixel_shape(base)
-    if len(shape) != 3:
-        raise UserError(
-            f"This adapter reads images, and the base makes samples of shape {shape}, not (C, H, W). "
-            "Train a LoRA on it instead."
-        )
-    return shape[0], shape[1], shape[2]
-
-
 def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
     """Return the dotted names that end in one of the patterns, which may hold wildcards."""
     return [name for name in names if any(fnmatchcase(f".{name}", f"*.{pattern}") for pattern in patterns)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from scoresteer.adapters import controls
 from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, require_network, scaled
-from scoresteer.adapters.anatomy import anatomy_of, conditioning_shape, conventions_of
+from scoresteer.adapters.anatomy import anatomy_of, conventions_of, pixel_shape
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
 from scoresteer.settings import adaptation
@@ -52,12 +52,12 @@ class ControlNet(ImageAdapter):
     ) -> None:
         super().__init__(base, adaptation.ControlNet(control=control, factor=factor, fade=fade))
         base = require_network(base)
-        shape = conditioning_shape(base)
-        self.encoder = anatomy_of(base).copy_encoder(shape[1] // base.shape[1])
+        shape = pixel_shape(base)
+        self.encoder = anatomy_of(base).copy_encoder(shape[-1] // base.shape[-1])
         self.conditions = ("control",)
         self.size = shape[1:]
         self.from_data = control == "shards"
-        self.picture_shape = (3, *self.size) if self.from_data else shape
+        self.image_shape = (3, *self.size) if self.from_data else shape
 
     def attach(self, network: nn.Module) -> None:
         network.get_submodule(self.encoder.entry).register_forward_pre_hook(self._encode, with_kwargs=True)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, add_to_tokens, require_network, scaled
-from scoresteer.adapters.anatomy import anatomy_of, conditioning_shape, conventions_of
+from scoresteer.adapters.anatomy import anatomy_of, conventions_of, pixel_shape
 from scoresteer.adapters.prompt_encoder import PromptEncoder
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
@@ -85,8 +85,9 @@ class IPAdapter(ImageAdapter):
         super().__init__(base, settings)
         base = require_network(base)
         self.conditions = ("prompt_image",)
-        self.picture_shape = conditioning_shape(base)
-        self.encoder = PromptEncoder(settings.encoder, settings.size, max(self.picture_shape[1:]))
+        self.image_shape = pixel_shape(base)
+        side = max(self.image_shape[1:], default=1)
+        self.encoder = PromptEncoder(settings.encoder, settings.size, side)
         text_attention = conventions_of(base).text_attention(base.network)
         self.shares_queries = bool(text_attention)
         if text_attention:

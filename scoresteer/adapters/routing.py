@@ -16,8 +16,8 @@ class Routing(nn.Module):
     Attributes:
         classes: The given `classes`, then the adapters', then the base's, matched by name.
         conditions: All the fields that any reader takes.
-        image_fields: For each field that is made from an image, the index of the adapter that reads it. If
-            two adapters read one kind, the second's field is `control_2` or `prompt_image_2`.
+        image_fields: The field that each `ImageAdapter` reads, in order. If two adapters read one kind, the
+            second's field is `control_2` or `prompt_image_2`.
     """
 
     labels: Tensor
@@ -27,13 +27,13 @@ class Routing(nn.Module):
         readers: list[Adapter | Denoiser] = [*adapters, base]
         # For each reader, the field of the whole condition that it reads under each of its own names.
         self.sources = [{name: name for name in reader.conditions} for reader in readers]
-        self.image_fields: dict[str, int] = {}
+        self.image_fields: list[str] = []
         for k, adapter in enumerate(adapters):
             if isinstance(adapter, ImageAdapter):
                 [name] = adapter.conditions
                 earlier = sum(field.startswith(name) for field in self.image_fields)
                 field = f"{name}_{earlier + 1}" if earlier else name
-                self.image_fields[field] = k
+                self.image_fields.append(field)
                 self.sources[k] = {name: field}
         names = [name for reader in readers for name in reader.conditions]
         self.conditions = tuple(dict.fromkeys([*names, *self.image_fields]))

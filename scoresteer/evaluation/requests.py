@@ -122,6 +122,6 @@ def requests_of(data: RealData, sweep: Sweep, settings: Evaluation) -> Requests:
     wanted = wanted_conditions(data, sweep)
     classes = class_subset(data, sweep)
     adapted = adapted_in(sweep.model)
-    if adapted and adapted.pictures:
+    if adapted and adapted.image_adapters:
         return image_requests(data, adapted, wanted, settings.n)
     return requests(data, wanted, settings.n, settings.reference_size, classes)

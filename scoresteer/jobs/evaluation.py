@@ -229,7 +229,9 @@ def variants_of(
 def _real_data(opened: Opened, model: Denoiser, path: str | None) -> Data:
     """Return the settings of the run's own data, or of the shards at `path` read in the model's shape."""
     adapted = adapted_in(model)
-    derived = [name for name, adapter in adapted.pictures.items() if not adapter.from_data] if adapted else []
+    derived = (
+        [name for name, adapter in adapted.image_adapters.items() if not adapter.from_data] if adapted else []
+    )
     conditions = [name for name in model.conditions if name not in derived]
     if opened.config and opened.config.data:
         changes: dict[str, object] = {"path": path, "validation": None} if path else {}

@@ -22,7 +22,7 @@ class Adaptation(ConditionalDSM):
         if not isinstance(model, Adapted):
             raise UserError("ss.Adaptation trains an adapter. Give it an Adapted model, or set the key base.")
         given = fields(condition)
-        if model.pictures:
+        if model.image_adapters:
             with torch.no_grad():
                 draw = randomness.fork("control").uniform([4])
                 given = given | model.derive(_pixels(model, x, given), given, draw)
@@ -40,6 +40,6 @@ def _pixels(model: Adapted, x: Tensor, given: dict[str, Tensor]) -> Tensor:
     """Return the images to derive conditioning images from. If the batch lacks none, x is not decoded."""
     if "pixels" in given:
         return given["pixels"]
-    if all(adapter.conditions[0] in given for adapter in model.pictures.values()):
+    if all(adapter.conditions[0] in given for adapter in model.image_adapters.values()):
         return x
     return model.decode(x)

@@ -192,7 +192,7 @@ def _verified(model: Denoiser, config: Config, signature: Signature, base: Base 
     prepare_for_sampling(rebuilt, str(config.trainer.precision), model.device)
 
     x, t, condition = _probe(model, signature)
-    if isinstance(model, Adapted) and model.pictures:
+    if isinstance(model, Adapted) and model.image_adapters:
         condition |= model.derive(model.decode(x).clamp(-1, 1), {"control": model.decode(x).clamp(-1, 1)})
     given = next(iter(condition.values())) if config.model.bare_condition else condition or None
     expected = _output(model, x, t, given)

@@ -129,14 +129,14 @@ def _read_for(
     """Return the condition of each adapter whose field begins with `kind`. They take the files in turn."""
     if not files:
         return {}
-    fields = [field for field in model.pictures if field.startswith(kind)] if model else []
+    fields = [field for field in model.image_adapters if field.startswith(kind)] if model else []
     if model is None or not fields:
         raise UserError(f"This model takes no {option}. Add an adapter that does, with --adapter.")
     found = {}
     for k, field in enumerate(fields):
-        adapter = model.pictures[field]
+        adapter = model.image_adapters[field]
         own_files = files[k :: len(fields)] or files
-        pixels = from_pixels(torch.stack([read_image(file, adapter.picture_shape) for file in own_files]))
+        pixels = from_pixels(torch.stack([read_image(file, adapter.image_shape) for file in own_files]))
         make = adapter.convert if as_given or adapter.from_data else adapter.derive
         found[field] = make(pixels.to(model.device)).cpu()
     return found

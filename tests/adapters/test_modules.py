@@ -164,8 +164,6 @@ def test_a_network_that_shares_our_name_is_not_taken_for_ours():
         ControlNet(base)
     with pytest.raises(ss.UserError, match="no blocks of a known kind"):
         Residual(base)
-    with pytest.raises(ss.UserError, match=r"reads images.*shape \(2,\)"):
-        ControlNet(NetworkDenoiser(UNet(), (2,)))
 
 
 @pytest.mark.parametrize("backbone", ["transformer", "unet"])
