@@ -105,3 +105,27 @@ def test_tensors_score_as_the_files_that_hold_them(tiny_run, tiny_shards):
 def test_wrong_tensors_are_refused(tiny_run, images, labels, message):
     with pytest.raises(ss.UserError, match=message):
         ss.score(images, tiny_run.path, labels=labels)
+
+
+def test_adapters_in_memory_are_scored_at_each_strength(tiny_run, tiny_shards, tmp_path):
+    keys = [f"base={tiny_run.path}", "trainer.max_steps=2", "evaluation.every=0", "wandb.mode=disabled"]
+    cli("train", "lora", "--out", tmp_path / "lora", f"data.path={tiny_shards}", "data.batch_size=8", *keys)
+    saved = ss.evaluate(tiny_run.path, adapters=[(tmp_path / "lora", 1)], strengths=[0, 1], **TINY)
+    result = ss.evaluate(ss.load(tmp_path / "lora"), data=tiny_shards, strengths=[0, 1], **TINY)
+    assert distances(result) == pytest.approx(distances(saved), rel=1e-3) and len(set(distances(result))) == 4
+
+
+def test_ranks_of_the_users_own_group_all_get_the_result(tiny_run, tiny_shards, tmp_path):
+    code = f"""
+import pathlib, torch.distributed as dist, scoresteer as ss
+dist.init_process_group("gloo")
+result = ss.evaluate(ss.load({str(tiny_run.path)!r}), data={str(tiny_shards)!r}, **{TINY})
+pathlib.Path(f"{{dist.get_rank()}}.json").write_text(result.model_dump_json())
+dist.destroy_process_group()
+"""
+    (tmp_path / "both.py").write_text(code)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    spawn("--nproc-per-node=2", "both.py", launcher=torchrun, cwd=tmp_path)
+    first, second = (Result.read(tmp_path / f"{rank}.json") for rank in range(2))
+    assert first == second
+    assert distances(first) == pytest.approx(distances(tiny_run.latest_result()), rel=1e-3)

@@ -30,7 +30,9 @@ def entries(figure: str, rows: Sequence[Scores]) -> list[str]:
 
 def differences(figure: str, rows: Sequence[tuple[float, float | None]], sign: str = "") -> list[str]:
     """Return each (difference, margin) of a figure as text. With `sign="+"`, gains are marked too."""
-    digits = decimals(figure, [margin for _, margin in rows])
+    margins = [margin for _, margin in rows if margin]
+    # Two cells that differ by rounding alone have a tiny margin, which should not set everyone's decimals.
+    digits = decimals(figure, [margin for margin in margins if margin > max(margins) / 100])
     unit = "%" if figure in SHARES else ""
     factor = 100 if unit else 1
     texts = []

@@ -30,16 +30,28 @@ def verdict(result: Result) -> str:
     """Say whether the best cell really beats the others, and whether the grid was wide enough."""
     best = result.best
     sentences = [_lead(result)]
-    scales = [cell.scale for cell in result.cells if cell.method == best.method]
-    if not result.ties and min(scales) < max(scales):
-        if best.scale == max(scales):
-            sentences.append("It is the highest scale tried, so a better one may lie beyond it.")
-        elif 0 < best.scale == min(scales):
-            sentences.append("It is the lowest scale tried, so a better one may lie beyond it.")
+    end = _end_of_scales(result)
+    if end and not result.ties:
+        sentences.append(f"It is the {end} scale tried, so a better one may lie beyond it.")
     if best.strength and any(result.is_tied(cell) for cell in result.cells if not cell.strength):
         sentences.append("It has not been shown to beat the base, at strength 0.")
     sentences += [_between(result, comparison) for comparison in result.comparisons]
+    for label in result.methods:
+        end = _end_of_scales(result.of_method(label))
+        if end and label != best.method:
+            sentences.append(f"The best scale of {label} is the {end} tried, so it may do better beyond it.")
     return " ".join(filter(None, sentences))
+
+
+def _end_of_scales(result: Result) -> str | None:
+    """Return "highest" or "lowest" if the best cell lies at an open end of its method's scales."""
+    if not result.cells:
+        return None
+    best = result.best
+    scales = {cell.scale for cell in result.cells if cell.method == best.method}
+    if len(scales) == 1 or best.scale == 0:
+        return None
+    return {min(scales): "lowest", max(scales): "highest"}.get(best.scale)
 
 
 def _lead(result: Result) -> str:
@@ -102,6 +114,8 @@ def caption(result: Result) -> str:
         whose = "for each method's winner" if result.methods else "for the winner"
     text = f"{protocol.n:,} samples {whose} ({sampling}) {_against(protocol)}"
     text += "; gaps are paired, on the same noise." if any(c.versus_best for c in result.cells) else "."
+    if result.comparisons:
+        text += " Margins behind the best allow for all the cells, unlike those between methods."
     if not protocol.by_distance:
         better = "higher" if protocol.higher_is_better(protocol.rank_by) else "lower"
         text += f" Cells are ranked by {protocol.title(protocol.rank_by)}, and {better} is better."
