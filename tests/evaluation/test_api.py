@@ -110,8 +110,9 @@ def test_wrong_tensors_are_refused(tiny_run, images, labels, message):
 def test_adapters_in_memory_are_scored_at_each_strength(tiny_run, tiny_shards, tmp_path):
     keys = [f"base={tiny_run.path}", "trainer.max_steps=2", "evaluation.every=0", "wandb.mode=disabled"]
     cli("train", "lora", "--out", tmp_path / "lora", f"data.path={tiny_shards}", "data.batch_size=8", *keys)
-    saved = ss.evaluate(tiny_run.path, adapters=[(tmp_path / "lora", 1)], strengths=[0, 1], **TINY)
-    result = ss.evaluate(ss.load(tmp_path / "lora"), data=tiny_shards, strengths=[0, 1], **TINY)
+    options = {"strengths": [0, 1], "sampler": "euler", "interval": "all", **TINY}
+    saved = ss.evaluate(tiny_run.path, adapters=[(tmp_path / "lora", 1)], **options)
+    result = ss.evaluate(ss.load(tmp_path / "lora"), data=tiny_shards, **options)
     assert distances(result) == pytest.approx(distances(saved), rel=1e-3) and len(set(distances(result))) == 4
 
 
