@@ -33,7 +33,7 @@ from scoresteer.evaluation.features import (
 )
 from scoresteer.evaluation.metrics import frechet_distance, inception_score, moments, square_root
 from scoresteer.networks.hardware import default_device
-from scoresteer.networks.identity import short_hash
+from scoresteer.networks.weights import short_hash
 from scoresteer.settings.evaluation import Judging
 
 __all__ = ["FrechetDistance", "InceptionScore", "KernelDistance", "Precision", "Recall"]

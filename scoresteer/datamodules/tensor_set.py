@@ -8,8 +8,7 @@ from torch import Tensor
 
 from scoresteer.datamodules.samples.images import fit
 from scoresteer.errors import UserError
-from scoresteer.networks.identity import short_hash
-from scoresteer.networks.weights import digest
+from scoresteer.networks.weights import digest, short_hash
 
 MOST_CLASSES = 1_000_000
 

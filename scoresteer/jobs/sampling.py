@@ -37,9 +37,9 @@ from scoresteer.models.loading import Opened, as_denoiser
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
 from scoresteer.networks.hardware import default_device
-from scoresteer.networks.identity import model_digest, short_hash
+from scoresteer.networks.identity import model_digest
 from scoresteer.networks.own import makes_arrays
-from scoresteer.networks.weights import digest
+from scoresteer.networks.weights import digest, short_hash
 from scoresteer.pixels import to_pixels
 from scoresteer.records.cells import Point
 from scoresteer.settings import adaptation

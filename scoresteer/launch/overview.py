@@ -16,6 +16,7 @@ from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import FOLDER, Check, last_unhacked_step
 from scoresteer.records.run import Run
+from scoresteer.settings.evaluation import Evaluation
 
 Ranking = list[tuple[Run, Result]]  # of one protocol, best first
 
@@ -114,7 +115,7 @@ def _read(run: Run) -> Overview:
                 config["task"], bool(config["base"]), bool(config["reward"])
             ).is_ranked
             overview.newest = {result.protocol.key: result for result in results}
-            overview.headline = headline(results, config["evaluation"])
+            overview.headline = headline(results, Evaluation.given(config["evaluation"]))
     with overview.reading(run.path / FOLDER):
         checks = Check.all_in(run.path / FOLDER)
         overview.check = checks[-1] if checks else None

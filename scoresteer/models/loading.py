@@ -78,14 +78,14 @@ class Opened:
     def winner(self, sweep: Sweep, fixed: Mapping[str, Any]) -> dict[str, Any]:
         """Return the axes of the best evaluated cell of this kind of guidance, nearest to `fixed`."""
         evaluation = self.config.evaluation if self.config else Evaluation()
+        steps = evaluation.steps
+        evaluation = evaluation.model_copy(update={"steps": fixed.get("steps", steps)})
         usual = {
-            "steps": evaluation.steps,
+            "steps": steps,
             "interval": sweep.method.get("interval"),
             "ema": next(iter(self.lengths), None),
         }
-        return winner(
-            self.results, sweep.method, self.step, evaluation.model_dump(), usual, self.lengths, fixed
-        )
+        return winner(self.results, sweep.method, self.step, evaluation, usual, self.lengths, fixed)
 
     def as_base(self, name: str) -> Base:
         model = as_denoiser(self.model, name)

@@ -11,7 +11,8 @@ from scoresteer.errors import UserError
 from scoresteer.files import atomic
 from scoresteer.models.tasks.task import Task
 from scoresteer.networks import checkpoints, hub
-from scoresteer.networks.identity import short_hash
+from scoresteer.networks.imports import imports_digest
+from scoresteer.networks.weights import short_hash
 from scoresteer.records.reward_checks import FOLDER
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -19,6 +20,7 @@ from scoresteer.settings.model import Signature
 from scoresteer.settings.steering import reward_parts
 
 REVISION = "_revision"
+IMPORTS = "reward_imports"
 PREDICTOR = "reward_checkpoint"
 CODE_COPY = f"{FOLDER}/reward.py"  # it is only compared, and never run
 PREDICTOR_COPY = f"{FOLDER}/predictor.pt"  # the predictor's own run may train on
@@ -35,10 +37,15 @@ def starting(config: Config, run: Run) -> Config:
         pins = run.describe()["config"].get("pins", {})
     else:
         pins = {key: value for key, value in config.pins.items() if key.endswith(REVISION)}
-    if config.reward:
-        _check_reward_code(config.reward, run)
-        if Run(config.reward).identity.exists():
-            pins = pins | {PREDICTOR: str(_predictor_checkpoint(Run(config.reward), run))}
+    file = _reward_file(config.reward or "")
+    if file:
+        imports = imports_digest(file)
+        _check_reward_code(file, run, imports_changed=pins.get(IMPORTS, imports) != imports)
+        pins = pins | {IMPORTS: imports}
+    elif _resumes_with(run, PREDICTOR_COPY):
+        pins = pins | {PREDICTOR: str(run.path / PREDICTOR_COPY)}
+    elif config.reward and Run(config.reward).exists():
+        pins = pins | {PREDICTOR: str(checkpoints.newest_sound(Run(config.reward))[0])}
     return config.model_copy(update={"pins": pins})
 
 
@@ -84,7 +91,11 @@ def completed(task: Task, signature: Signature) -> Config:
         if ":" in config.reward:
             models["reward"] = reward_parts(config.reward)[1][-1]
     found |= {role + REVISION: hub.revision_of(name) for role, name in models.items() if "/" in name}
-    pins = {key: value for key, value in found.items() if value} | config.pins
+    pins = dict(config.pins)
+    for role, name in models.items():  # a copied config may have brought another repository's along
+        if not pins.get(role + REVISION, "").startswith(f"{hub.address(name).root}@"):
+            pins.pop(role + REVISION, None)
+    pins = {key: value for key, value in found.items() if value} | pins
     return config.model_copy(update={"pins": pins})
 
 
@@ -113,25 +124,20 @@ def _resumes_with(run: Run, name: str) -> bool:
     return bool(run.checkpoints()) and (run.path / name).exists()
 
 
-def _predictor_checkpoint(predictor: Run, run: Run) -> Path:
-    if _resumes_with(run, PREDICTOR_COPY):
-        return run.path / PREDICTOR_COPY
-    return checkpoints.newest_sound(predictor)[0]
-
-
 def _reward_file(reward: str) -> Path | None:
     file = Path(reward.rpartition(":")[0])
     return file if file.suffix == ".py" and file.is_file() else None
 
 
-def _check_reward_code(reward: str, run: Run) -> None:
+def _check_reward_code(file: Path, run: Run, imports_changed: bool) -> None:
     """Refuse to resume with other code than the run began with."""
-    file = _reward_file(reward)
-    if file is None or not _resumes_with(run, CODE_COPY):
+    if not _resumes_with(run, CODE_COPY):
         return
     copy = run.path / CODE_COPY
     if file.read_bytes().splitlines() != copy.read_bytes().splitlines():
-        raise UserError(
-            f"{file} has changed since this run began. Restore it from {copy}, or choose a new --out. If the "
-            "reward's values are the same as before, delete that copy."
-        )
+        problem = f"{file} has changed since this run began. Restore it from {copy}"
+    elif imports_changed:
+        problem = f"A module of yours that {file} imports has changed since this run began. Restore it"
+    else:
+        return
+    raise UserError(f"{problem}, or choose a new --out. If the reward's values are the same, delete {copy}.")

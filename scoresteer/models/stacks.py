@@ -89,7 +89,9 @@ def open_stack(
         adapter.strength = layer.strength
         stack.append(adapter)
     model = Adapted(network, *stack, classes=first.signature.labels if first else ())
-    model.origin = [_identity(adapter) for adapter in stack]
+    is_as_trained = first is not None and [adapter.strength for adapter in stack] == [1]
+    if not is_as_trained:  # which its own run's results speak for
+        model.origin = [_identity(adapter) for adapter in stack]
     precision = str(opened.config.trainer.precision) if opened.config else "auto"
     prepare_for_sampling(model, precision, device)
     return replace(opened, model=model, is_stack=True)

@@ -2,12 +2,17 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from scoresteer import cache
 from scoresteer.errors import require
+from scoresteer.networks.weights import short_hash
+
+# The weights that the libraries load, whole or in shards. Variants and other files beside them do not count.
+LOADED = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors")
 
 # Encoders load on first use, wherever that is, so the revisions that a run pins are held for the process.
 _revisions: dict[str, str] = {}
@@ -26,6 +31,11 @@ def hold(revisions: Iterable[str]) -> None:
     for revision in revisions:
         repository, _, commit = revision.rpartition("@")
         _revisions[repository] = commit
+
+
+def held() -> list[str]:
+    """Return the revisions that are being held, as `hold` takes them."""
+    return [f"{repository}@{commit}" for repository, commit in _revisions.items()]
 
 
 def _is_path(name: str) -> bool:
@@ -72,13 +82,12 @@ def files_digest(name: str) -> str | None:
     folder = local_folder(name)
     if folder is None:
         return None
-    # Half-precision and other variants, such as `model.fp16.safetensors`, are not loaded.
-    weights = [path for path in sorted(folder.glob("*.safetensors")) if len(path.suffixes) == 1]
+    weights = [path for path in sorted(folder.iterdir()) if LOADED.fullmatch(path.name)]
     if not weights:
         return None
     config = json.loads((folder / "config.json").read_bytes())
     described = [config.get("scaling_factor"), config.get("shift_factor"), *map(file_digest, weights)]
-    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+    return short_hash(*described)
 
 
 def file_digest(path: Path) -> str:

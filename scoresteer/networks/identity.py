@@ -1,20 +1,15 @@
 """Hashes of everything that decides a model's samples."""
 
-import hashlib
-
 import torch
 from torch import nn
 
+from scoresteer import trusted
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.networks.hub import files_digest
-from scoresteer.networks.model import DescribedDenoiser
+from scoresteer.networks.imports import imports_digest
+from scoresteer.networks.model import DescribedDenoiser, Model
 from scoresteer.networks.pretrained.family import Pretrained
-from scoresteer.networks.weights import digest
-
-
-def short_hash(*parts: object) -> str:
-    """Return 16 hexadecimal digits that depend on the `repr` of the parts."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+from scoresteer.networks.weights import digest, short_hash
 
 
 def _encoders(model: Pretrained | DescribedDenoiser) -> list[str | None] | None:
@@ -52,7 +47,7 @@ def base_digest(base: nn.Module) -> str:
 
 
 def model_digest(model: nn.Module) -> str:
-    """Return a hash of the weights, and of the settings and encoders of every network in the model."""
+    """Return a hash of the weights, and of each network's settings, encoders and own code."""
     described: list[object] = [digest(model.state_dict())]
     for part in model.modules():
         if isinstance(part, NetworkDenoiser):
@@ -60,4 +55,7 @@ def model_digest(model: nn.Module) -> str:
         if isinstance(part, DescribedDenoiser):
             _ = part.autoencoder  # it may still have to be downloaded
             described += _encoders(part) or []
+        if isinstance(part, Model) and part.architecture.network:
+            code = trusted.checked(part.architecture.network, part.architecture.digest)
+            described += [part.architecture.digest, imports_digest(code)]
     return short_hash(*described)

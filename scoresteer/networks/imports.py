@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from scoresteer.networks.identity import short_hash
+from scoresteer.networks.weights import short_hash
 
 INSTALLED = {"site-packages", "dist-packages"}
 

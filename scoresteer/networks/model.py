@@ -9,6 +9,7 @@ from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import NetworkDenoiser, check_labels
 from scoresteer.diffusion.schedules import SCHEDULES, Schedule
 from scoresteer.errors import UserError
+from scoresteer.networks import hub
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.own import in_data_units, own_network
 from scoresteer.networks.text import TextEncoder
@@ -35,15 +36,18 @@ class DescribedDenoiser(NetworkDenoiser):
         super().__init__(network, signature.shape, schedule, prediction, signature.classes)
         self.signature = signature
         self.conditions = signature.conditions
+        self.revisions = hub.held()  # another model may hold others by the time that the encoders load
 
     # As cached properties, these two stay out of the state dict.
     @cached_property
     def autoencoder(self) -> Autoencoder | None:
+        hub.hold(self.revisions)
         name = self.signature.autoencoder
         return Autoencoder(name) if name else None
 
     @cached_property
     def text_encoder(self) -> TextEncoder | None:
+        hub.hold(self.revisions)
         name = self.signature.text_encoder
         return TextEncoder(name, self.signature.text_length) if name else None
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from scoresteer import ranks, trusted
-from scoresteer.networks.identity import short_hash
 from scoresteer.networks.imports import imports_digest
+from scoresteer.networks.weights import short_hash
 
 
 def load_named(code: str) -> tuple[Callable[..., object], str]:

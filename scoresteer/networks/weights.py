@@ -61,3 +61,8 @@ def digest(state: Mapping[str, Tensor]) -> str:
         sha.update(name.encode())
         sha.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return sha.hexdigest()[:16]
+
+
+def short_hash(*parts: object) -> str:
+    """Return 16 hexadecimal digits that depend on the `repr` of the parts."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scoresteer.records.cells import Cell
-from scoresteer.records.ranking import authority
+from scoresteer.records.ranking import Contender, authority, most_telling
 from scoresteer.records.result import Result
+from scoresteer.settings.evaluation import Evaluation
 
 Entry = tuple[Result, Cell]
 
@@ -16,22 +17,22 @@ def winner(
     results: Sequence[Result],
     method: Mapping[str, object],
     step: int,
-    evaluation: Mapping[str, Any],
+    evaluation: Evaluation,
     usual: Mapping[str, object],
     lengths: Sequence[float],
     fixed: Mapping[str, object],
 ) -> dict[str, Any]:
     """Return the scale, the strength and each tried axis of the best cell, or nothing if there is none.
 
-    Results whose figures compare are pooled. Of the pools with the most `authority`, the one nearest to
-    `step` with the largest n counts. One that never tried the `usual` settings comes last, since its best may
+    Results whose figures compare are pooled. Of the pools with the most `authority`, the `most_telling` of
+    those nearest to `step` counts. One that never tried the `usual` settings comes last, since its best may
     be worse than those.
 
     Args:
         results: The evaluations to choose from.
         method: The `Sweep.method` that the cell must have been drawn with.
         step: The step of the weights that will be sampled.
-        evaluation: That section of the model's config.
+        evaluation: That section of the model's config, with the steps that will be sampled.
         usual: The steps, interval and EMA length that `sample` would take without any evaluation.
         lengths: The EMA lengths that the model still has.
         fixed: The axes that the user gave. The cell nearest to them wins.
@@ -41,7 +42,7 @@ def winner(
         for cell in result.cells:
             ignores_condition = cell.scale == 0 and fixed.get("scale") != 0
             if cell.ema in (None, *lengths) and not ignores_condition:
-                pools[_pool_key(result)].append((result, cell))
+                pools[_pool_key(result), authority(result, evaluation)].append((result, cell))
     if not pools:
         return {}
 
@@ -53,14 +54,21 @@ def winner(
         newest, _ = pool[-1]
         tried_usual = any(is_usual(*entry) for entry in pool)
         nearness = -abs(newest.step - step)
-        return *authority(newest, evaluation), nearness, tried_usual, newest.protocol.n, newest.updated
+        return *authority(newest, evaluation), nearness, tried_usual
 
     def order(entry: Entry) -> tuple[object, ...]:
         result, cell = entry
         own = _settings(result, cell, usual)
         return [_mismatch(own[axis], value) for axis, value in fixed.items()], result.standing(cell)
 
-    result, best = min(max(pools.values(), key=preference), key=order)
+    def contender(pool: list[Entry]) -> Contender:
+        newest, _ = pool[-1]
+        _, best = min(pool, key=order)
+        return Contender(newest.protocol.n, newest.updated, best.scale, {cell.scale for _, cell in pool})
+
+    first = max(map(preference, pools.values()))
+    equals = [pool for pool in pools.values() if preference(pool) == first]
+    result, best = min(equals[most_telling(list(map(contender, equals)))], key=order)
     return {axis: getattr(best, axis) for axis in ("scale", "strength", *result.protocol.axes)}
 
 

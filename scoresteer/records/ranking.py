@@ -1,10 +1,12 @@
 """Which of the evaluations in a run's folder speak for that run."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.finetuning import without_images
 
 
@@ -28,37 +30,58 @@ def own_results(run: Run) -> list[Result]:
     return [result for result in on_own_data(run) if "adapters" not in result.protocol.method]
 
 
-def authority(result: Result, evaluation: Mapping[str, Any]) -> tuple[bool, bool, int]:
-    """Return how far the result can stand for its model; more is better.
+def authority(result: Result, evaluation: Evaluation) -> tuple[float, ...]:
+    """Return how far the result can stand for the model whose config has this section; more is better.
 
-    `evaluation` is that section of the model's config. Classes in the reference's shares come first, then
-    the config's features, and then as many samples as the config asks for.
+    Classes in the reference's shares come first. Then come the config's features and sampler, and as many
+    samples and real images as it asks for.
     """
     protocol = result.protocol
     return (
         protocol.shares == "reference",
-        protocol.features == evaluation["features"],
-        min(protocol.n, evaluation["n"]),
+        protocol.features == evaluation.features,
+        min(protocol.n, evaluation.n),
+        min(protocol.reference_count, evaluation.reference_size or math.inf),
+        protocol.sampler == evaluation.sampler,
+        "steps" in protocol.axes or protocol.steps == evaluation.steps,
     )
 
 
-def headline(results: Sequence[Result], evaluation: Mapping[str, Any]) -> Result | None:
+class Contender(NamedTuple):
+    """One grid, or several whose figures compare."""
+
+    n: int
+    updated: float
+    best_scale: float
+    scales: Collection[float]
+
+
+def most_telling(grids: Sequence[Contender]) -> int:
+    """Return the index of the grid that counts, of some that differ only in their samples and their scales.
+
+    A later or larger one counts if it also tried the scale that was best so far. Otherwise nothing shows that
+    its own best is better, since their figures do not compare.
+    """
+    chosen, *others = sorted(range(len(grids)), key=lambda k: (grids[k].n, grids[k].updated))
+    for k in others:
+        if grids[chosen].best_scale in grids[k].scales:
+            chosen = k
+    return chosen
+
+
+def headline(results: Sequence[Result], evaluation: Evaluation) -> Result | None:
     """Return the one of a run's `own_results` to show for it: the newest step of those with most authority.
 
-    A method that was given on the command line, other sampling settings and fewer samples come last.
+    A method that was given on the command line comes last.
     """
 
-    def preference(result: Result) -> tuple[object, ...]:
+    def preference(result: Result) -> tuple[bool, tuple[float, ...], int, bool]:
         protocol = result.protocol
         own_method = "by" not in protocol.method and not protocol.methods
-        as_configured = all(getattr(protocol, key) == evaluation[key] for key in ("steps", "sampler", "seed"))
-        return (
-            own_method,
-            authority(result, evaluation),
-            result.step,
-            as_configured,
-            protocol.n,
-            result.updated,
-        )
+        return own_method, authority(result, evaluation), result.step, protocol.seed == evaluation.seed
 
-    return max(results, key=preference, default=None)
+    if not results:
+        return None
+    first = max(map(preference, results))
+    equals = [result for result in results if preference(result) == first]
+    return equals[most_telling([Contender(r.protocol.n, r.updated, r.best.scale, r.scales) for r in equals])]

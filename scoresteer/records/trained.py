@@ -8,6 +8,7 @@ from typing import Self
 from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.settings.evaluation import Evaluation
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class TrainedRun:
 
     @classmethod
     def read(cls, run: Run, result: Result | None = None) -> Self:
-        result = result or headline(own_results(run), run.describe()["config"]["evaluation"])
+        evaluation = Evaluation.given(run.describe()["config"]["evaluation"])
+        result = result or headline(own_results(run), evaluation)
         return cls(run.path, max(run.checkpoints()), result, run.history())
 
     @property

@@ -10,7 +10,7 @@ PASSWORD = re.compile(r"://[^/:\s]*:(?!\d+/)[^@\s]*@")
 # Other schemes put no secret there: sftp://user@host, abfs://container@account.
 HTTP_USER = re.compile(r"https?://[^/?#\s]*@", re.IGNORECASE)
 SECRET_NAME = re.compile(
-    r"token|secret|passw|pwd|credential|signature|auth|key|jwt|session|hmac|ticket|^(sig|sas|code|pass)$",
+    r"token|secret|passw|pwd|credential|signature|auth(?!or$)|key|jwt|session|hmac|ticket|^(sig|sas|code|pass)$",
     re.IGNORECASE,
 )
 OPAQUE_VALUE = re.compile(r"(?=.*\d)[\w+/=~.%-]{20,}")

@@ -48,6 +48,9 @@ def test_every_part_of_a_pipeline_counts(pipelines, captioned, tmp_path, part):
 def test_a_latent_model_refuses_another_autoencoder(tiny_shards, tmp_path):
     tiny_vae().save_pretrained(tmp_path / "vae")
     run = train(tiny_shards, tmp_path / "run", f"data.autoencoder={tmp_path / 'vae'}", *JOB)
+    (tmp_path / "vae" / "another.safetensors").touch()
+    ss.load(run.path)
+    (tmp_path / "vae" / "another.safetensors").unlink()
     change_weights(tmp_path / "vae")
     with pytest.raises(ss.UserError, match="not the autoencoder"):
         ss.load(run.path)
@@ -90,6 +93,47 @@ def test_a_predictor_that_trains_on_does_not_change_the_reward(tiny_run, tmp_pat
     found = tune("disturbed", 2).history()
     rewards = [[row["train/reward"] for row in rows if "train/reward" in row] for rows in (expected, found)]
     assert rewards[0] == rewards[1] and len(rewards[0]) == 2
+    (tmp_path / "predictor").rename(tmp_path / "elsewhere")
+    assert max(tune("disturbed", 3).checkpoints()) == 3
+
+
+def test_a_module_that_the_reward_imports_may_not_change(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "sign.py").write_text("SIGN = 1")
+    (tmp_path / "reward.py").write_text("from sign import SIGN\ndef r(x): return SIGN * x.mean((1, 2, 3))")
+    base = shutil.copytree(tiny_run.path, tmp_path / "base")
+    keys = [f"base={base}", f"reward={tmp_path}/reward.py:r", "finetuning.steps=2", *JOB]
+    command = ["train", "draft", "--out", tmp_path / "run", *keys]
+    cli(*command)
+    (tmp_path / "sign.py").write_text("SIGN = -1")
+    with pytest.raises(ss.UserError, match="imports has changed"):
+        cli(*command, "trainer.max_steps=3")
+    (tmp_path / "run" / "rewards" / "reward.py").unlink()
+    cli(*command, "trainer.max_steps=3")
+
+
+def test_a_copied_config_drops_the_revision_of_an_encoder_that_it_replaces(tiny_shards, tmp_path):
+    tiny_vae().save_pretrained(tmp_path / "vae")
+    keys = [f"data.autoencoder={tmp_path / 'vae'}", f"pins.autoencoder_revision=someone/vae@{'a' * 40}"]
+    run = train(tiny_shards, tmp_path / "run", *keys, *JOB)
+    assert list(run.describe()["config"]["pins"]) == ["autoencoder"]
+
+
+def test_a_network_is_scored_again_when_a_module_that_it_imports_changes(tiny_shards, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "gain.py").write_text("GAIN = 1")
+    (tmp_path / "net.py").write_text(
+        "import gain, torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(12, 12)\n"
+        "    def forward(self, x, u, condition): return gain.GAIN * super().forward(x)\n"
+    )
+    run = train(tiny_shards, tmp_path / "run", f"model.network={tmp_path}/net.py:Net", *JOB)
+    before = json.loads(cli("evaluate", run.path, *QUICK))
+    (tmp_path / "gain.py").write_text("GAIN = 3")
+    monkeypatch.setattr("gain.GAIN", 3)
+    after = json.loads(cli("evaluate", run.path, *QUICK))
+    assert after["cells"][0]["distance"] != before["cells"][0]["distance"]
 
 
 def test_a_reward_whose_image_has_changed_is_refused(tiny_run, tmp_path):

@@ -22,6 +22,7 @@ from scoresteer.evaluation.report.tables import terminal_table
 from scoresteer.records.cells import Cell
 from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
+from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import Wandb
 from scoresteer.steering import CFG
 from tests.evaluation.test_intervals import CENTRES, COVARIANCE, LABELS, WIDTH, N, draw
@@ -81,7 +82,9 @@ def test_the_command_compares_reuses_and_extends_and_sample_finds_each_method(ru
 def test_a_comparison_does_not_displace_the_runs_headline(run_copy):
     before = run_copy.latest_result()
     ss.evaluate(run_copy.path, methods=["cfg", doubled], scales=[2])
-    assert headline(own_results(run_copy), run_copy.describe()["config"]["evaluation"]) == before
+    assert (
+        headline(own_results(run_copy), Evaluation(**run_copy.describe()["config"]["evaluation"])) == before
+    )
 
 
 def test_a_rule_from_python_is_never_read_from_disk(tiny_run, tmp_path):

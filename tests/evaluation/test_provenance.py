@@ -101,6 +101,27 @@ def test_a_quick_evaluation_takes_over_neither_the_report_nor_the_default(run_co
     assert re.findall(r"(\d+) samples per cell", run_copy.report.read_text()) == ["13", "4"]
 
 
+@pytest.mark.parametrize(
+    "option", [("--sampler", "heun"), ("--steps", 5), ("--reference-size", 20), ("--n", 14)]
+)
+def test_a_grid_that_does_not_compare_moves_no_default(run_copy, tmp_path, option):
+    before = default_scale(run_copy.path, tmp_path / "before")
+    evaluate(run_copy.path, "--scales", 0.5, *option)
+    assert default_scale(run_copy.path, tmp_path / "after") == before
+    assert json.loads(cli("status", run_copy.path, "--json"))["best"]["scale"] == before
+
+
+def test_a_larger_grid_that_tried_the_best_scale_counts(run_copy, tmp_path):
+    before = default_scale(run_copy.path, tmp_path / "before")
+    evaluate(run_copy.path, "--scales", f"{before},7", "--n", 14)
+    [path] = [path for path in run_copy.evaluations.glob("*.json") if '"n": 14' in path.read_text()]
+    stored = json.loads(path.read_text())
+    stored["cells"][-1]["distance"] = 0
+    path.write_text(json.dumps(stored))
+    assert default_scale(run_copy.path, tmp_path / "after") == 7
+    assert json.loads(cli("status", run_copy.path, "--json"))["best"]["scale"] == 7
+
+
 def test_a_stack_of_adapters_finds_its_own_evaluation(tiny_run, tmp_path):
     base = shutil.copytree(tiny_run.path, tmp_path / "base")
     job = ["trainer.max_steps=2", "evaluation.every=0", "wandb.mode=disabled", f"base={base}"]
@@ -110,6 +131,8 @@ def test_a_stack_of_adapters_finds_its_own_evaluation(tiny_run, tmp_path):
     evaluate(base, *stack, "--scales", 7, "--n", 4, "--steps", 2)
     assert default_scale(base, tmp_path / "stack", *stack, "--steps", 2) == 7
     assert default_scale(tmp_path / "lora0", tmp_path / "alone", "--steps", 2) == 1
+    evaluate(tmp_path / "lora0", "--scales", 5, "--n", 4, "--steps", 2)
+    assert default_scale(base, tmp_path / "on the base", *stack[:2], "--steps", 2) == 5
 
 
 @pytest.mark.parametrize("name", ["report.html", "sheet.png", "samples.json"])

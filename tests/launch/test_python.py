@@ -119,7 +119,7 @@ def test_submit_sweeps_a_list(tiny_shards, tmp_path):
 
 
 def test_load_gives_the_settings_that_sample_takes(run_copy, tmp_path):
-    cli("evaluate", run_copy.path, "--scales", "2,5", "--steps", "1,3", "--ema", "0.02,0.15", "--n", 20)
+    cli("evaluate", run_copy.path, "--scales", "1,3,5", "--steps", "1,3", "--ema", "0.02,0.15", "--n", 20)
     summary = json.loads(
         cli("sample", run_copy.path, "--out", tmp_path, "--n", 2, "--label", 2, "--npz", "--json")
     )

@@ -17,6 +17,7 @@ from scoresteer.records.display.words import heading
 from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
+from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import without_secrets
 from scoresteer.settings.writing import as_yaml
 
@@ -52,7 +53,7 @@ def _page(run: Run) -> str:
     # A folder of results alone may hold the user's own config.yaml and metrics.jsonl.
     config = without_secrets(run.describe()["config"]) if run.exists() else None
     own = own_results(run)
-    first = headline(own, config["evaluation"]) if config else None
+    first = headline(own, Evaluation.given(config["evaluation"])) if config else None
     histories = defaultdict(list)
     for result in run.results():
         if result.cells:

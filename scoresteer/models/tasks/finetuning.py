@@ -54,6 +54,10 @@ class FinetuningTask(LoRATask):
         parts = ("data.validation", "trainer.val_check_interval", "trainer.limit_val_batches")
         yield Unread(parts, "task", "fine-tuning does not validate")
         yield Unread(("data.flip",), "task", "fine-tuning trains on its own samples")
+        if self.config.finetuning.watch_every and not self.config.evaluation.every:
+            yield Unread(
+                ("finetuning.watch_every",), "evaluation.every", "evaluation.every=0 makes no checks"
+            )
 
     def prepared(self) -> Config:
         """Return the config with the scale at which the base is trained and evaluated."""
