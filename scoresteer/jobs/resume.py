@@ -15,7 +15,6 @@ from scoresteer.records import reward_checks
 from scoresteer.records.run import FORMAT_VERSION, Run
 from scoresteer.settings import data
 from scoresteer.settings.config import Config, flatten
-from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) 
     for partial in run.path.glob("checkpoints/.*.partial"):  # first, as the disk may be full of them
         partial.unlink()
     versions = {name: metadata.version(name) for name in PACKAGES}
-    stored = without_secrets(config.plain())
+    stored = config.plain()
     run.update_identity(
         format_version=FORMAT_VERSION,
         versions={"python": platform.python_version()} | versions,

@@ -1,13 +1,16 @@
 """Assembling and running a training job."""
 
 import logging
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Protocol, Unpack, runtime_checkable
 
 import torch
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import Logger
 
 from scoresteer import ranks, signals
 from scoresteer.callbacks.checkpoints import Checkpoints
@@ -26,87 +29,110 @@ from scoresteer.host import Layout
 from scoresteer.jobs.failures import explain
 from scoresteer.jobs.resume import take_over
 from scoresteer.jobs.trainer import check_keys, make_trainer
+from scoresteer.lightning_modules.objective import Objective
 from scoresteer.models import pins
-from scoresteer.models.assembly import assemble
+from scoresteer.models.assembly import Assembly, assemble
 from scoresteer.models.tasks.task import TrainingJob
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.records.schemas import CheckpointHeader, Status
 from scoresteer.settings.config import Config
-from scoresteer.settings.job import without_secrets
 from scoresteer.settings.model import Signature
 
 log = logging.getLogger(__name__)
 
 
+@runtime_checkable
+class WritesFiles(Protocol):
+    out: Path  # a folder directly under the run's
+
+
 def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> Result | None:
-    """Start or resume the run, and return its last grid. Every rank must call it."""
+    """Start or resume the run, and return its last grid. Every rank must call it.
+
+    What a wrong setting could break is opened before the run's folder is touched. `job` is SLURM's id.
+    """
     check_keys(config.trainer)
     config.check_batch(ranks.count())
     assembly = assemble(config, run)
-    task = assembly.task
-    data = assembly.data
-    signature = assembly.signature
-    chief = ranks.rank() == 0
-    reward = assembly.open_reward()
-    with torch.random.fork_rng([]):  # the objective's own parameters start alike in every run of one seed
-        torch.default_generator.manual_seed(config.seed)
-        module = task.objective(assembly.model, reward)
-    config = ranks.first(partial(pins.completed, task, signature))
+    module = assembly.objective()
+    config = ranks.first(partial(pins.completed, assembly.task, assembly.signature))
+    grid = _grid_callback(assembly, module, run, layout.device)
+    training_job = TrainingJob(run, assembly.data, grid, layout.device, partial(write_report, run))
+    scorers = [*assembly.task.callbacks(training_job), grid]
+
+    with ExitStack() as stack:
+        resume = _claim(stack, run, config, assembly.signature, assembly.data.info.fingerprint)
+        step = resume.get("step", 0)
+        _follow_renaming(run, scorers)
+        seconds = config.trainer.max_time
+        timer = Deadline(timedelta(seconds=seconds) if seconds else None)
+        header = _header(run, config, assembly.signature)
+        saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
+        monitor = Monitor(run, config.trainer.enable_progress_bar)
+        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *scorers, monitor]
+        metrics = MetricsFile(run)
+        loggers: list[Logger] = [metrics]
+        if ranks.rank() == 0:
+            loggers += stack.enter_context(mirrored(run, config.wandb, "train"))
+        trainer = make_trainer(config.trainer, layout, step, callbacks, loggers)
+
+        _report(run, state="running", step=step, job=job, seconds_left=None, error=None)
+        with _reporting_the_end(run, trainer, metrics):
+            trainer.fit(module, datamodule=assembly.data)
+            metrics.flush()
+            if ranks.rank() == 0 and grid.result is None:
+                write_report(run)
+    return grid.result
+
+
+def _grid_callback(assembly: Assembly, module: Objective, run: Run, device: torch.device) -> GuidanceGrid:
+    """Return the guidance grid with its feature extractor loaded. Data without images has it turned off."""
+    config = assembly.task.config
 
     def publish(result: Result) -> None:
         write_report(run)
         if module.progress < 1 and result.step != config.trainer.max_steps:  # the command prints the last one
             console.print(terminal_table(result))
 
-    images = data if isinstance(data, ShardDataModule) else None
-    scoring = config.evaluation.model_dump()
-    if not images:
-        scoring["every"] = 0
-    grid = GuidanceGrid(run.evaluations, images, task.sweep, publish, **scoring)
-    if images and scoring["every"]:  # now, so that missing features stop the job before it writes anything
-        grid.grid = Grid(images, config.evaluation, layout.device, vote)
-    own_callbacks = task.callbacks(TrainingJob(run, data, grid, layout.device, partial(write_report, run)))
-    with ExitStack() as stack:
-        resume = _claim(stack, run, config, signature, data.info.fingerprint)
-        for writer in (grid, *own_callbacks):
-            if isinstance(out := getattr(writer, "out", None), Path):  # so that it follows a renamed run
-                vars(writer)["out"] = run.lasting_path / out.name
-        step = resume.get("step", 0)
-        seconds = config.trainer.max_time
-        timer = Deadline(timedelta(seconds=seconds) if seconds else None)
-        header = _header(run, config, signature)
-        saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
-        monitor = Monitor(run, config.trainer.enable_progress_bar)
-        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *own_callbacks, grid, monitor]
-        metrics = MetricsFile(run)
-        mirror = stack.enter_context(mirrored(run, config.wandb, "train")) if chief else []
-        trainer = make_trainer(config.trainer, layout, step, callbacks, [metrics, *mirror])
-        _report(run, state="running", step=step, job=job, seconds_left=None, error=None)
-        try:
-            trainer.fit(module, datamodule=data)
-            metrics.flush()
-            if chief and grid.result is None:
-                write_report(run)
-        except signals.Stopped as stop:
-            _report(run, state="stopped", step=trainer.global_step)
-            if chief:
-                log.info("Stopped by %s, and saved at step %d.", stop.signal.name, trainer.global_step)
-                with suppress(DiskFull):
-                    metrics.flush()
-            raise
-        except Exception as error:
-            if run.was_deleted():
-                raise UserError(
-                    "The run's folder was deleted, or moved to another file system, during training. "
-                    "If it was moved, resume it there with --out."
-                ) from error
-            with suppress(OSError):  # it must not hide the first error
-                _report(run, state="failed", step=trainer.global_step, error=explain(error) or str(error))
-            raise
-        _report(run, state="finished", step=trainer.global_step, seconds_left=0)
-    return grid.result
+    images = assembly.data if isinstance(assembly.data, ShardDataModule) else None
+    settings = config.evaluation if images else config.evaluation.model_copy(update={"every": 0})
+    callback = GuidanceGrid(run.evaluations, images, assembly.task.sweep, publish, **settings.model_dump())
+    if images and settings.every:
+        callback.grid = Grid(images, settings, device, vote)
+    return callback
+
+
+def _follow_renaming(run: Run, callbacks: list[Callback]) -> None:
+    """Have the callbacks write to the held folder, whatever it comes to be called."""
+    for callback in callbacks:
+        if isinstance(callback, WritesFiles):
+            callback.out = run.lasting_path / callback.out.name
+
+
+@contextmanager
+def _reporting_the_end(run: Run, trainer: Trainer, metrics: MetricsFile) -> Iterator[None]:
+    """Say in status.json how training ended."""
+    try:
+        yield
+    except signals.Stopped as stop:
+        _report(run, state="stopped", step=trainer.global_step)
+        if ranks.rank() == 0:
+            log.info("Stopped by %s, and saved at step %d.", stop.signal.name, trainer.global_step)
+            with suppress(DiskFull):
+                metrics.flush()
+        raise
+    except Exception as error:
+        if run.was_deleted():
+            raise UserError(
+                "The run's folder was deleted, or moved to another file system, during training. "
+                "If it was moved, resume it there with --out."
+            ) from error
+        with suppress(OSError):  # it must not hide the first error
+            _report(run, state="failed", step=trainer.global_step, error=explain(error) or str(error))
+        raise
+    _report(run, state="finished", step=trainer.global_step, seconds_left=0)
 
 
 def _claim(
@@ -132,7 +158,7 @@ def _header(run: Run, config: Config, signature: Signature) -> CheckpointHeader:
     """Return what each checkpoint says of its run: enough to build the model, and to make run.json again."""
     identity = ranks.first(run.describe)
     return {
-        "config": without_secrets(config.plain()),
+        "config": config.plain(),
         "signature": signature.model_dump(mode="json"),
         "run": {"id": identity["id"], "data": identity["data"], "home": identity["home"]},
     }

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from scoresteer import ranks
 from scoresteer.datamodules.prompts import Prompts
 from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
+from scoresteer.lightning_modules.objective import Objective
 from scoresteer.models import bases, pins
 from scoresteer.models.guides import open_reward
 from scoresteer.models.loading import CPU, Opened, build_model, open_base
@@ -15,7 +17,6 @@ from scoresteer.models.tasks.task import Base, Task
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
-from scoresteer.steering.reward import Reward
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,13 @@ class Assembly:
     signature: Signature
     model: nn.Module
 
-    def open_reward(self) -> Reward | None:
-        """Return the config's reward, which may run the user's code. Every rank must call it."""
+    def objective(self) -> Objective:
+        """Return the LightningModule to train, which may run the user's code. Every rank must call it."""
         config = self.task.config
-        return ranks.leading(lambda: open_reward(pins.reward_of(config), CPU)) if config.reward else None
+        reward = ranks.leading(lambda: open_reward(pins.reward_of(config), CPU)) if config.reward else None
+        with torch.random.fork_rng([]):  # the objective's own parameters start alike in all runs of one seed
+            torch.default_generator.manual_seed(config.seed)
+            return self.task.objective(self.model, reward)
 
 
 def assemble(config: Config, run: Run) -> Assembly:

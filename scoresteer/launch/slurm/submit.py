@@ -128,7 +128,7 @@ def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
     for path, config in runs.items():
         assembly = fetch(config, Run(path))
         check_unchanged(Run(path), config, assembly.data.info.fingerprint)
-        assembly.task.objective(assembly.model, assembly.open_reward())  # its mistakes show before it queues
+        assembly.objective()  # its mistakes show before it queues
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
         setup_lines.keep_setup(Run(path), config.slurm.setup)
