@@ -107,11 +107,11 @@ def test_wrong_tensors_are_refused(tiny_run, images, labels, message):
         ss.score(images, tiny_run.path, labels=labels)
 
 
-def test_adapters_in_memory_are_scored_at_each_strength(tiny_run, tiny_shards, tmp_path):
-    keys = [f"base={tiny_run.path}", "trainer.max_steps=2", "evaluation.every=0", "wandb.mode=disabled"]
+def test_adapters_in_memory_are_scored_at_each_strength(run_copy, tiny_shards, tmp_path):
+    keys = [f"base={run_copy.path}", "trainer.max_steps=2", "evaluation.every=0", "wandb.mode=disabled"]
     cli("train", "lora", "--out", tmp_path / "lora", f"data.path={tiny_shards}", "data.batch_size=8", *keys)
     options = {"strengths": [0, 1], "sampler": "euler", "interval": "all", **TINY}
-    saved = ss.evaluate(tiny_run.path, adapters=[(tmp_path / "lora", 1)], **options)
+    saved = ss.evaluate(run_copy.path, adapters=[(tmp_path / "lora", 1)], **options)
     result = ss.evaluate(ss.load(tmp_path / "lora"), data=tiny_shards, **options)
     assert distances(result) == pytest.approx(distances(saved), rel=1e-3) and len(set(distances(result))) == 4
 
