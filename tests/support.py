@@ -100,7 +100,10 @@ def assert_equal_to_rounding(run, other):
 
 
 def curve(run, key):
-    return {row["step"]: row[key] for row in run.history() if key in row}
+    """Return a logged figure by step. It must have been logged, or any two runs' curves would be equal."""
+    values = {row["step"]: row[key] for row in run.history() if key in row}
+    assert values, f"{run.path} never logged {key}"
+    return values
 
 
 def wandb_records(folder):

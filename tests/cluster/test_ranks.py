@@ -34,7 +34,6 @@ def figures(run):
 def assert_same_job(run, one):
     assert_equal_to_rounding(run, one)
     for key in ("train/loss", "train/gradient_norm", "val/loss"):
-        assert curve(one, key)
         assert curve(run, key) == pytest.approx(curve(one, key), rel=1e-4)
     assert figures(run) == pytest.approx(figures(one), rel=1e-3)
 
