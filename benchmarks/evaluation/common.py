@@ -9,15 +9,20 @@ from torchmetrics.image.fid import NoTrainInceptionV3
 
 import scoresteer as ss
 from benchmarks.common import OUT, demo_run
-from scoresteer.settings.data import BUNDLED
+from scoresteer.models.data import open_data
+from scoresteer.settings.data import BUNDLED, Data
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SCALES = (1, 1.25, 1.5, 1.75, 2, 2.5, 3)
 
 
+def demo_data():
+    return open_data(Data(path=BUNDLED))
+
+
 def demo():
     """Return the demo's model and its data."""
-    return ss.load(demo_run(), device=DEVICE), ss.ShardDataModule(BUNDLED)
+    return ss.load(demo_run(), device=DEVICE), demo_data()
 
 
 def inception_weights(images):

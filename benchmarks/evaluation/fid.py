@@ -11,14 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-import scoresteer as ss
 from benchmarks.common import report, seconds
-from benchmarks.evaluation.common import DEVICE, inception_weights, torchmetrics_pair
+from benchmarks.evaluation.common import DEVICE, demo_data, inception_weights, torchmetrics_pair
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.reference import Reference
 from scoresteer.networks.hardware import keep_freed_memory
-from scoresteer.settings.data import BUNDLED
 
 ON_GPU = DEVICE.type == "cuda"
 N = 2000 if ON_GPU else 20
@@ -97,7 +95,7 @@ def final_steps(fid, score):
 
 def main():
     keep_freed_memory()  # as the commands do; here it serves the peer too
-    data = ss.ShardDataModule(BUNDLED)
+    data = demo_data()
     real = data.images(choose(data.info.count, N))[0].expand(-1, 3, -1, -1)
     fake = data.images(torch.arange(N))[0].flip(2).expand(-1, 3, -1, -1)
     weights = inception_weights(torch.cat([real[:4], fake[:4]]))
