@@ -18,7 +18,8 @@ def mixture():
     """Builds three unequal, correlated components in two dimensions, under a given schedule."""
     import scoresteer as ss
 
-    weights, means = [0.5, 0.3, 0.2], [[-2.0, 0.0], [1.5, 1.5], [1.0, -2.0]]
+    weights = [0.5, 0.3, 0.2]
+    means = [[-2.0, 0.0], [1.5, 1.5], [1.0, -2.0]]
     covariances = [[[0.2, 0.1], [0.1, 0.3]], [[0.15, -0.05], [-0.05, 0.1]], [[0.25, 0.0], [0.0, 0.1]]]
     return lambda *schedule: ss.GaussianMixture(weights, means, covariances, *schedule)
 
@@ -31,7 +32,8 @@ def tiny_shards(tmp_path_factory):
     import scoresteer as ss
     from tests.support import CLASSES
 
-    folder, labels = tmp_path_factory.mktemp("data"), np.arange(81) % 3
+    folder = tmp_path_factory.mktemp("data")
+    labels = np.arange(81) % 3
     images = (
         np.random.default_rng(0).integers(0, 100, (81, 8, 12, 3)) + 150 * np.eye(3)[labels][:, None, None]
     )

@@ -125,9 +125,8 @@ def main() -> None:
         images, calls, seconds = draw(arguments.folder, label, scale, method, {"sampler": sampler, "seed": 1})
         print(f"| {name} | {scale:g} | {scorer(images, label)} | {calls:.0f} | {seconds:.1f} |", flush=True)
         shown.append(images[:30])
-    save_sheet(
-        arguments.folder / "steering.png", torch.stack(shown), torch.ones(len(shown), 30, dtype=torch.bool)
-    )
+    sheet = torch.stack(shown)
+    save_sheet(arguments.folder / "steering.png", sheet, torch.ones(sheet.shape[:2], dtype=torch.bool))
 
 
 if __name__ == "__main__":

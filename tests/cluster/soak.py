@@ -17,9 +17,11 @@ from scoresteer.networks.checkpoints import read
 from scoresteer.records.run import Run
 from tests.support import assert_identical
 
-SIGNALS, TARGETS = (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1), ("rank 0", "rank 1", "all")
+SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1)
+TARGETS = ("rank 0", "rank 1", "all")
 MOMENTS = ("save", "evaluation", "training", "start")
-PERIOD, PATIENCE = 10, 240  # steps between grids; seconds without an end that count as a hang
+PERIOD = 10  # steps between grids
+PATIENCE = 240  # seconds without an end that count as a hang
 
 
 def launch(data, run, steps):
@@ -70,8 +72,10 @@ def reach(moment, run, process, rng):
 
 
 def strike(data, run, steps, fault, rng):
+    """Start the run, send it one signal, and return the step of its newest checkpoint."""
     number, target, moment = fault
-    before, process = max(run.checkpoints(), default=0), launch(data, run, steps)
+    before = max(run.checkpoints(), default=0)
+    process = launch(data, run, steps)
     try:
         reach(moment, run, process, rng)
         ranks = [process, process.children()[0]]
@@ -96,7 +100,10 @@ def strike(data, run, steps, fault, rng):
 
 
 def soak(data, folder, count, seed):
-    rng, whole, faulty = random.Random(seed), Run(folder / "whole"), Run(folder / "faulty")
+    """Train the runs `faulty` and `whole` in the folder, assert that they agree, and return the faults."""
+    rng = random.Random(seed)
+    whole = Run(folder / "whole")
+    faulty = Run(folder / "faulty")
     # The 36 kinds of fault, in an order in which any few cover every signal, target and moment.
     kinds = [(SIGNALS[i % 3], TARGETS[(i + i // 12) % 3], MOMENTS[i % 4]) for i in range(36)]
     faults = list(itertools.islice(itertools.cycle(kinds), count))
@@ -112,5 +119,5 @@ def soak(data, folder, count, seed):
         [(r.step, cell.scale, cell.distance) for r in run.results() for cell in r.cells]
         for run in (faulty, whole)
     ]
-    assert scores[0] == scores[1], "the evaluations differ"
+    assert scores[0] and scores[0] == scores[1], "the evaluations differ"
     return faults

@@ -278,15 +278,9 @@ def test_two_ranks_train_what_one_does(task, base, strategy, run_of, on_two_rank
 
 @pytest.mark.parametrize("task", UNSHARDED)
 def test_what_cannot_be_sharded_is_refused(task, run_of, tmp_path):
+    config = run_of(task, "transformer").config
     with pytest.raises(ss.UserError, match="DDP only"):
-        cli(
-            "submit",
-            run_of(task, "transformer").config,
-            "--out",
-            tmp_path,
-            "trainer.strategy=fsdp",
-            "--dry-run",
-        )
+        cli("submit", config, "--out", tmp_path, "trainer.strategy=fsdp", "--dry-run")
 
 
 @pytest.mark.parametrize("task", ON_A_BASE)

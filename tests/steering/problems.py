@@ -18,11 +18,13 @@ class Tilt(ABC):
     bound: float  # the most that r is, to within a negligible mass
 
     def __init__(self, mixture: GaussianMixture) -> None:
-        self.mixture, self.schedule = mixture, mixture.schedule
+        self.mixture = mixture
+        self.schedule = mixture.schedule
         masses = (
             mixture.weights.log() + self.integral(mixture.means[:, None], mixture.covariances[:, None])[:, 0]
         )
-        self.weights, self.log_z = masses.softmax(0), masses.logsumexp(0).item()
+        self.weights = masses.softmax(0)
+        self.log_z = masses.logsumexp(0).item()
 
     @abstractmethod
     def integral(self, mean: Tensor, covariance: Tensor) -> Tensor:
@@ -33,7 +35,8 @@ class Tilt(ABC):
         toy = self.mixture
         log_joint, means = toy.components(x.double(), t)
         alpha, sigma = self.schedule(per_sample(t, x).double())
-        variances, axes = toy.variances[:, None], toy.axes[:, None]
+        variances = toy.variances[:, None]
+        axes = toy.axes[:, None]
         variances = variances * sigma**2 / (alpha**2 * variances + sigma**2)
         covariances = axes * variances[..., None, :] @ axes.mT
         return (log_joint.log_softmax(0) + self.integral(means, covariances)).logsumexp(0)
@@ -75,8 +78,10 @@ class HalfSpace(Tilt):
     """The event normal.x <= offset."""
 
     def __init__(self, mixture: GaussianMixture, normal: ArrayLike | Tensor, offset: float) -> None:
-        self.normal, self.offset = torch.as_tensor(normal).to(mixture.means), offset
-        self.reward, self.bound = Event(self.half_space), 0.0
+        self.normal = torch.as_tensor(normal).to(mixture.means)
+        self.offset = offset
+        self.reward = Event(self.half_space)
+        self.bound = 0.0
         super().__init__(mixture)
 
     def half_space(self, x: Tensor) -> Tensor:
