@@ -21,7 +21,7 @@ def recorded(name):
     return safetensors.torch.load_file("outputs.safetensors")[name]
 
 
-@pytest.fixture(autouse=True, params=["version-1", "version-2"])
+@pytest.fixture(autouse=True, params=["version-1", "version-2", "version-3"])
 def in_a_copy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "copy"))
     monkeypatch.setattr("scoresteer.networks.hardware.fast_dtype", lambda device: None)
@@ -92,7 +92,7 @@ def test_an_evaluation_still_names_the_best_scale(model):
     )
 
 
-@pytest.mark.parametrize("in_a_copy", ["version-2"], indirect=True)
+@pytest.mark.parametrize("in_a_copy", ["version-2", "version-3"], indirect=True)
 def test_a_fine_tuning_and_a_network_of_ones_own():
     assert_as_recorded("draft", "draft")
     cli("trust", "own-model/network.py:Net")
@@ -101,3 +101,13 @@ def test_a_fine_tuning_and_a_network_of_ones_own():
         torch.testing.assert_close(found, recorded("own"))
     cli("train", "own/config.yaml", "--out", "own", "trainer.max_steps=9")
     assert max(Run("own").checkpoints()) == 9
+
+
+@pytest.mark.parametrize("in_a_copy", ["version-3"], indirect=True)
+def test_an_objective_of_ones_own_resumes_with_its_parameters():
+    assert_as_recorded("objective", "objective")
+    run = Run("objective")
+    before = checkpoints.read(run.checkpoint(8))["objective"]["offset"]
+    assert before.max() < 0.99  # it began at 1
+    cli("train", run.config, "--out", "objective", "trainer.max_steps=9", "optimizer.lr=1e-12")
+    torch.testing.assert_close(checkpoints.read(run.checkpoint(9))["objective"]["offset"], before)

@@ -17,11 +17,11 @@ import transformers
 import scoresteer as ss
 from scoresteer.launch import config
 from scoresteer.launch.cli import app
+from scoresteer.records import copies
 
 JOB = (
     "data.path=shards data.batch_size=8 optimizer.lr=1e-2 wandb.mode=disabled trainer.max_steps=8 "
-    "trainer.precision=32-true trainer.log_every_n_steps=4 trainer.val_check_interval=8 evaluation.every=0 "
-    "ema.others=[0.1]"
+    "trainer.precision=32-true trainer.log_every_n_steps=4 evaluation.every=0 ema.others=[0.1]"
 )
 GRID = "evaluation.every=8 evaluation.n=9 evaluation.steps=2 evaluation.scales=2,3"
 COMMANDS = [
@@ -38,8 +38,23 @@ COMMANDS = [
     f"train draft --out draft {JOB} base=base reward=mine.py:red lora.rank=2 finetuning.steps=2",
     f"train demo --out own {JOB} data.path=points.npz model.network=mine.py:Net",
     "export own --out own-model",
+    f"train demo --out objective {JOB} task=mine.py:Decayed model.backbone=unet model.unet.widths=[8] "
+    "model.unet.blocks=1 model.unet.attention=[]",
 ]
-CODE = """from torch import nn
+CODE = """import torch
+from torch import nn
+
+import scoresteer as ss
+
+
+class Decayed(ss.ConditionalDSM):
+    def __init__(self, model, **options):
+        super().__init__(model, **options)
+        self.offset = nn.Parameter(torch.ones(3))
+
+    def losses(self, model, x, condition, randomness):
+        denoising = self.denoise(model, x, condition, randomness)
+        return ss.Losses({"loss": denoising.loss + self.offset.square().sum()}, denoising.noise_fraction)
 
 
 class Net(nn.Linear):
@@ -77,7 +92,15 @@ def outputs():
     x, t, label = torch.randn(3, 3, 8, 8), torch.tensor([0.2, 0.5, 0.9]), torch.tensor([2, -1, 0])
     found = {"x": x, "t": t, "label": label, "pixels": pixels, "labels": labels, "order": batch["index"]}
     found["classifier"] = ss.load("classifier", device="cpu")(x, t)
-    for name in ("transformer", "unet", "base", "lora", "draft", *map(str, Path().glob("*-export"))):
+    for name in (
+        "transformer",
+        "unet",
+        "base",
+        "lora",
+        "draft",
+        "objective",
+        *map(str, Path().glob("*-export")),
+    ):
         model = ss.load(name, device="cpu")
         pictures = model.derive(x.tanh(), {}) if hasattr(model, "derive") else {}
         found[name] = model(x, t, {"label": label} | pictures)
@@ -90,6 +113,7 @@ if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     os.chdir(sys.argv[1])
     config._anchored = lambda key, value: value  # paths stay relative, so that the folder can move
+    copies.home_of = lambda folder: {"path": folder.name, "inode": 0}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(SCORESTEER_CACHE=folder, XDG_STATE_HOME=folder)
         write_inputs()
@@ -97,4 +121,7 @@ if __name__ == "__main__":
             app(command.split(), standalone_mode=False)
         safetensors.torch.save_file(outputs(), "outputs.safetensors")
     for path in (path for pattern in UNWANTED for path in Path().glob(pattern)):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
