@@ -171,7 +171,11 @@ class FeatureMetric(Metric):
 
 
 class FrechetDistance(FeatureMetric):
-    """The Frechet distance between Gaussians fitted to the features: FID, with Inception's."""
+    """The Frechet distance between Gaussians fitted to the features: FID, with Inception's.
+
+    |mu - mu_real|^2 + tr(S + S_real - 2 (S S_real)^(1/2)), from Heusel et al. (2017). The arguments are those
+    of `FeatureMetric`.
+    """
 
     higher_is_better = False
     keeps = "features and moments"
@@ -192,7 +196,10 @@ class FrechetDistance(FeatureMetric):
 
 
 class KernelDistance(FeatureMetric):
-    """The unbiased squared MMD under the cubic kernel, over all pairs: KID, with Inception's features."""
+    """The unbiased squared MMD under the cubic kernel, over all pairs: KID, with Inception's features.
+
+    From Binkowski et al. (2018). The arguments are those of `FeatureMetric`.
+    """
 
     higher_is_better = False
 
@@ -202,7 +209,10 @@ class KernelDistance(FeatureMetric):
 
 
 class Precision(FeatureMetric):
-    """The share of samples that are nearer to some real image than its third nearest neighbour is."""
+    """The share of samples that are nearer to some real image than its third nearest neighbour is.
+
+    From Kynkaanniemi et al. (2019). The arguments are those of `FeatureMetric`.
+    """
 
     higher_is_better = True
 
@@ -212,7 +222,10 @@ class Precision(FeatureMetric):
 
 
 class Recall(FeatureMetric):
-    """The share of real images that are nearer to some sample than its third nearest neighbour is."""
+    """The share of real images that are nearer to some sample than its third nearest neighbour is.
+
+    From Kynkaanniemi et al. (2019). The arguments are those of `FeatureMetric`.
+    """
 
     higher_is_better = True
 
@@ -222,7 +235,10 @@ class Recall(FeatureMetric):
 
 
 class InceptionScore(FeatureMetric):
-    """exp E KL(p(y|x) || p(y)), averaged over ten shuffled splits. The feature extractor must give logits."""
+    """exp E KL(p(y|x) || p(y)), averaged over ten shuffled splits. The feature extractor must give logits.
+
+    From Salimans et al. (2016). The arguments are those of `FeatureMetric`.
+    """
 
     higher_is_better = True
     keeps = "logits"

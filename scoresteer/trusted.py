@@ -130,7 +130,7 @@ def without_path(code: str, role: Role) -> str:
 
 
 def _marker(lines: Sequence[str]) -> Path:
-    """An empty file, as the lines may hold tokens."""
+    """Return the file whose presence marks the lines as trusted. It is empty, as they may hold tokens."""
     return _folder() / f"{hashlib.sha256(json.dumps(list(lines)).encode()).hexdigest()}.lines"
 
 

@@ -60,7 +60,7 @@ def _table(rows: Sequence[Mapping[str, object]]) -> wandb.Table:
 
 
 def _curve_row(cell: Cell) -> dict[str, object]:
-    """The dashboard knows these names, whatever the features are."""
+    """Return the cell's figures under the names that the dashboard knows, whatever the features are."""
     return {
         "scale": cell.scale,
         "distance": cell.distance,

@@ -40,6 +40,7 @@ from scoresteer.steering.paths import divergence, roll_out
 
 log = logging.getLogger(__name__)
 
+DEFAULT = Evaluation()
 KL_SAMPLES = 64  # a path's KL varies little between samples, and costs two more runs of the sampler
 
 
@@ -69,17 +70,31 @@ class RewardWatch(EachStep):
     Args:
         out: The folder for each `Check` and its sheet of samples.
         on_check: Called on rank 0 after each check.
-        settings: The keys of the config's `evaluation` section.
+
+    The other arguments are the keys of the config's `evaluation` section.
     """
 
     base: Check  # on rank 0, once training has begun
 
     def __init__(
-        self, out: str | Path, on_check: Callable[[], None] | None = None, **settings: object
+        self,
+        out: str | Path,
+        on_check: Callable[[], None] | None = None,
+        *,
+        n: int = DEFAULT.n,
+        steps: int = DEFAULT.steps,
+        sampler: str = DEFAULT.sampler,
+        seed: int = DEFAULT.seed,
+        batch_size: int | None = None,
+        features: str = DEFAULT.features,
+        weights: str | None = None,
+        reference_size: int | None = None,
     ) -> None:
+        sampling = {"n": n, "steps": steps, "sampler": sampler, "seed": seed, "batch_size": batch_size}
+        scoring = {"features": features, "weights": weights, "reference_size": reference_size}
         self.out = Path(out)
         self.on_check = on_check
-        self.settings = Evaluation.given(settings)
+        self.settings = Evaluation.given(sampling | scoring)
         self.features: Features | None = None
         self.checked_step: int | None = None  # None until training has begun
 

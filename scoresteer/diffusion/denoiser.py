@@ -128,8 +128,15 @@ def network_inputs(schedule: Schedule, x: Tensor, t: Tensor) -> tuple[Tensor, Te
 class NetworkDenoiser(Denoiser):
     """A denoiser made of any `network(x, u, condition)` that returns the `prediction`, shaped like x.
 
-    x and u are those of `network_inputs`. `autocast` is the dtype in which to run the network;
-    with None, the caller's precision holds. Everything outside the network keeps the precision of x.
+    The attribute `autocast` is the dtype in which to run the network; with None, the caller's precision
+    holds. Everything outside the network keeps the precision of x.
+
+    Args:
+        network: Takes x_t / sqrt(alpha^2 + sigma^2) (B, *shape), the noise fraction u (B,) and the condition.
+        shape: The shape of one sample.
+        schedule: alpha and sigma as functions of time.
+        prediction: What the network returns: clean, noise, score or velocity.
+        classes: The names of the labels, so that samples can be asked for by name.
     """
 
     # A pretrained family overrides these.

@@ -19,7 +19,11 @@ Request = Condition | int | str | Sequence[int] | Sequence[str]
 def integrate(
     denoiser: Denoiser, x: Tensor, times: Tensor, condition: Condition, solver: Solver, randomness: Randomness
 ) -> Tensor:
-    """Carry x from times[0] to times[-1]. Gradients flow unless the caller turns them off."""
+    """Return x (B, *shape), carried from times[0] to times[-1]. Gradients flow unless they are turned off.
+
+    The solver takes one step between each pair of `times`, which stay on the host. Each step gets its own
+    fork of `randomness`.
+    """
     for k, (t, s) in enumerate(pairwise(times)):
         x = solver.step(lambda x, t: denoiser(x, t, condition), x, t, s, randomness.fork("step", k))
     return x

@@ -95,7 +95,8 @@ def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) 
     write_text(run.config, Config(**stored).yaml())
     if not step:  # a resume must not overwrite the code that the run began with
         for role in trusted.ROLES:
-            if trusted.is_code(code := config.value_of(role.key)):
+            code = config.value_of(role.key)
+            if trusted.is_code(code):
                 trusted.keep(code, config.value_of(role.digest_key), role, run.path)
     _set_aside_after(run, step)
     if step:

@@ -203,7 +203,7 @@ def _in_memory(
 
 
 def _with_own_strength(axes: _Axes, model: Denoiser) -> _Axes:
-    """A model in memory has no best cell, so its adapters keep the strength that they have."""
+    """Return the axes with the adapters' present strength, since a model in memory has no best cell."""
     adapted = adapted_in(model)
     if adapted and axes.strength is None:
         return axes._replace(strength=adapted.strength)

@@ -106,11 +106,11 @@ def score(
     found = assemble(samples.info.count, _extracted(samples, extractor))
 
     def measure() -> Scored:
-        judge = _with_statistics(real, published, device) if published else real
-        assert judge is not None
+        target = _with_statistics(real, published, device) if published else real
+        assert target is not None
         asked = _labels(source, samples, found["labels"], data.info.classes if data else [])
         strata = _strata(asked, data.labels if data else None)
-        measured = judge.measure(found["features"], found["logits"], asked, extractor.knows_classes, strata)
+        measured = target.measure(found["features"], found["logits"], asked, extractor.knows_classes, strata)
         basis = Basis(
             features=extractor.name,
             features_digest=extractor.digest,

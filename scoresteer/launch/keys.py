@@ -115,7 +115,7 @@ def _read_source(name: str) -> Keys:
 
 
 def _is_section(key: str) -> bool:
-    """A section with nothing under it is YAML's null."""
+    """Return whether the key names a section, which YAML reads as null if nothing stands under it."""
     return any(issubclass(kind, Section | dict) for kind in types_of(Config, key))
 
 

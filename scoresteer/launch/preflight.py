@@ -48,7 +48,7 @@ def checked(config: Config, run: Run) -> Config:
 
 
 def _check_fits(model: Architecture) -> None:
-    """The network is built on the host first, where the system would kill the process without a word."""
+    """Refuse a network too large for the host's memory, where building it would get the process killed."""
     needed = BYTES_PER_WEIGHT * getattr(model, model.backbone).weights
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:

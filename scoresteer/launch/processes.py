@@ -213,9 +213,11 @@ def _follow_parent() -> None:
 
 
 def _follow_children(children: list[subprocess.Popen[bytes]]) -> NoReturn:
-    while not (dead := [(r, child.returncode) for r, child in enumerate(children, 1) if child.poll()]):
+    failed: list[tuple[int, int]] = []
+    while not failed:
         time.sleep(0.5)
+        failed = [(rank, child.returncode) for rank, child in enumerate(children, 1) if child.poll()]
     time.sleep(10)  # normally this rank has noticed, and left in good order, by now
-    number, status = dead[0]
+    number, status = failed[0]
     print(f"Error: rank {number} ended with status {status}. {LOST_RANK}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -15,7 +15,7 @@ class Adaptation(ConditionalDSM):
     """min over phi of E w(t) |D_{theta, phi}(x_t, t, y) - x_0|^2, for an `Adapted` model. theta stays frozen.
 
     A control or prompt image that the batch lacks is derived from the sample: from the condition's `pixels`
-    if it has them, and otherwise from x, decoded.
+    if it has them, and otherwise from x, decoded. The arguments are those of `ConditionalDSM`.
     """
 
     def denoise(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Denoising:

@@ -10,7 +10,7 @@ NO_DATA = "none"  # as data.path: the base's classes in turn, or no condition
 
 
 def without_images(path: str) -> bool:
-    """Whether this data.path gives conditions alone."""
+    """Return whether this data.path gives conditions alone."""
     return path == NO_DATA or path.lower().endswith(".txt")
 
 

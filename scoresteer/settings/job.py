@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 from scoresteer.settings.section import Name, Period, PeriodOrOff, Positive, Section
 
 LONGEST = timedelta(days=36_500)
-MOST_NODES, MOST_PER_NODE = 100_000, 1024
+MOST_NODES = 100_000
+MOST_PER_NODE = 1024
 # Lightning's other names for the precisions.
 PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
@@ -158,7 +159,7 @@ class Nightly(Section):
     gpus: Gpus | None = None
     """GPUs of the nightly job, on one node. By default one if training asks for any."""
     time: SlurmTime = "04:00:00"
-    """Its time limit. A grid that is cut short goes on the next night."""
+    """Its time limit. A grid that is cut short resumes the next night."""
     sigmas: Positive = 3.0
     """A regression is a distance this many standard errors above the best earlier one."""
     mail: bool = True

@@ -70,7 +70,8 @@ class UNet(Section):
     @property
     def weights(self) -> int:
         """About how many weights it has: those of the convolutions down, in the middle, and up."""
-        down, up = 18 * self.blocks, 29 * (self.blocks + 1)
+        down = 18 * self.blocks
+        up = 29 * (self.blocks + 1)
         return sum((down + up) * width**2 for width in self.widths) + 40 * self.widths[-1] ** 2
 
     @model_validator(mode="after")

@@ -35,8 +35,13 @@ def within(level: Tensor, interval: tuple[float, float]) -> Tensor:
 class CFG(Guided):
     """D = D_null + scale (D_y - D_null). Scale 0 is unconditional, 1 conditional; the paper's w is scale - 1.
 
-    The scale is 1 wherever the noise level sigma / alpha lies outside `interval`. Both branches share one
-    batch, and one alone runs where the other has no effect. Other scales than 0 and 1 sample no exact tilt.
+    Both branches share one batch, and one alone runs where the other has no effect. Other scales than 0 and
+    1 sample no exact tilt. From Ho and Salimans (2022).
+
+    Args:
+        base: A denoiser that has learned the null condition.
+        scale: How far to go from the unconditional estimate toward the conditional one.
+        interval: The lowest and highest noise level sigma / alpha at which to guide. Outside, the scale is 1.
     """
 
     needs_null = True

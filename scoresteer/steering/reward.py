@@ -21,7 +21,11 @@ def on_host(value: Tensor) -> bool:
 class Reward(Guide):
     """r(x): one number for each of a batch of clean samples, as a tensor, an array or a list.
 
-    -inf forbids a sample. `bound` is the most that r can be, where that is known.
+    Args:
+        function: Takes decoded samples (B, ...) and returns (B,) numbers. -inf forbids a sample. A parameter
+            named `label`, `vector` or `condition` receives each sample's target.
+        classes: The names of its labels, if it takes any.
+        bound: The most that r can be, where that is known.
     """
 
     def __init__(self, function: RewardLike, classes: Sequence[str] = (), bound: float | None = None) -> None:
@@ -81,7 +85,10 @@ class Reward(Guide):
 class Event(Reward):
     """The event c(x) <= 0, as the reward that is 0 inside it and -inf outside. Its Z is its probability.
 
-    c may return booleans, true inside. A distance is better: it tells SMC which particles are close.
+    Args:
+        constraint: c, as the function of a `Reward`. It may return booleans, true inside. A distance is
+            better, because it tells SMC which particles are close.
+        classes: The names of its labels, if it takes any.
     """
 
     def __init__(self, constraint: RewardLike, classes: Sequence[str] = ()) -> None:

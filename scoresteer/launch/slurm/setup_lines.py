@@ -61,7 +61,9 @@ def stored_setup(run: Run) -> tuple[list[str], Path]:
         log.warning("Only its owner can read %s, so this job goes without those setup lines.", path)
         return [], path
     # Formats 1 and 2 stored them with the rest of the config.
-    if run.exists() and (lines := run.describe()["config"].get("slurm", {}).get("setup")):
+    stored = run.describe()["config"] if run.exists() else {}
+    lines = stored.get("slurm", {}).get("setup")
+    if lines:
         return Slurm(setup=lines).setup, run.identity
     if contents.is_ours(run.frozen):
         return _frozen_slurm(run).setup, run.frozen

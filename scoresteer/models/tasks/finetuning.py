@@ -14,7 +14,7 @@ from scoresteer.models.tasks.lora import LoRATask
 from scoresteer.models.tasks.task import TrainingJob, Unread
 from scoresteer.records.reward_checks import FOLDER
 from scoresteer.settings.config import Config
-from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.evaluation import Judging, Sampling
 from scoresteer.settings.finetuning import NO_DATA, without_images
 from scoresteer.settings.model import Signature
 
@@ -131,7 +131,9 @@ class FinetuningTask(LoRATask):
 
         if not self.config.evaluation.every:
             return []
-        watch = RewardWatch(job.run.path / FOLDER, job.write_report, **self.config.evaluation.model_dump())
+        keys = {*Sampling.model_fields, *Judging.model_fields} - {"interval"}
+        settings = self.config.evaluation.model_dump(include=keys)
+        watch = RewardWatch(job.run.path / FOLDER, job.write_report, **settings)
         watch.features = job.grid.grid.features if job.grid.grid else None
         watch.load(job.data, job.device)
         return [watch]
