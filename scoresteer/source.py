@@ -63,15 +63,57 @@ def _add(name: str, value: object, statements: dict[str, str], started: set[str]
             set(_global_names(symtable.symtable(source, "<source>", "exec"))) & namespace.keys()
         ):
             _add(used, namespace[used], statements, started)
+        if isinstance(value, type):
+            _check_methods(value, source)
+            source = "\n".join([source, *_later_assignments(value, source)])
         statements[name] = source
     else:
         statements[name] = _import_of(name, value) or f"{name} = {_literal(name, value)}"
+
+
+def _later_assignments(kind: type, source: str) -> Iterator[str]:
+    """Yield a statement for each plain attribute whose value is not the one that the class's text states."""
+    written = _written_values(source)
+    for name, value in vars(kind).items():
+        if not name.startswith("_") and _is_literal(value) and written.get(name) != repr(value):
+            yield f"{kind.__name__}.{name} = {value!r}"
+
+
+def _written_values(source: str) -> dict[str, str]:
+    """Return the text of the value that a class's body assigns to each name."""
+    written: dict[str, str] = {}
+    for node in ast.iter_child_nodes(ast.parse(source).body[0]):
+        if isinstance(node, ast.Assign):
+            written |= {ast.unparse(target): ast.unparse(node.value) for target in node.targets}
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            written[ast.unparse(node.target)] = ast.unparse(node.value)
+    return written
+
+
+def _check_methods(kind: type, source: str) -> None:
+    """Refuse a class that was given a method afterwards, since its text would do something else."""
+    body = ast.iter_child_nodes(ast.parse(source).body[0])
+    decorated = [node.name for node in body if isinstance(node, ast.FunctionDef) and node.decorator_list]
+    may_be_foreign = {*decorated, *_written_values(source)}
+    for name, value in vars(kind).items():
+        is_own_function = isinstance(value, FunctionType) and is_users_own(value.__module__)
+        if is_own_function and name not in may_be_foreign and not _was_written_in(kind, value):
+            raise UserError(
+                f"{kind.__name__}.{name} was set after the class was defined, so it cannot be written to a "
+                "file. Define it inside the class."
+            )
+
+
+def _was_written_in(kind: type, function: FunctionType) -> bool:
+    return function.__qualname__.startswith(f"{kind.__qualname__}.")
 
 
 def _functions(definition: Definition) -> list[FunctionType]:
     """Return the function itself, or the methods that were written in the class."""
     members = vars(definition).values() if isinstance(definition, type) else [definition]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
+    if isinstance(definition, type):
+        functions = [function for function in functions if _was_written_in(definition, function)]
     return [function for function in functions if linecache.getlines(function.__code__.co_filename)]
 
 
@@ -87,7 +129,8 @@ def _source(definition: Definition) -> str:
             if not functions or first <= functions[0].__code__.co_firstlineno <= last:
                 return textwrap.dedent("".join(lines[first - 1 : last])).rstrip()
     raise UserError(
-        f"The source of {definition.__name__} cannot be found. Define it in a file or a notebook."
+        f"The source of {definition.__name__} cannot be found. Define it in a file or a notebook. In a "
+        "notebook, a class needs at least one method in its body."
     )
 
 
@@ -113,12 +156,16 @@ def _import_of(name: str, value: object) -> str | None:
     return f"from {module} import {own_name}" + ("" if own_name == name else f" as {name}")
 
 
-def _literal(name: str, value: object) -> str:
+def _is_literal(value: object) -> bool:
     try:
-        if ast.literal_eval(repr(value)) == value:
-            return repr(value)
+        return bool(ast.literal_eval(repr(value)) == value)
     except (ValueError, SyntaxError):
-        pass
+        return False
+
+
+def _literal(name: str, value: object) -> str:
+    if _is_literal(value):
+        return repr(value)
     raise UserError(
         f"Your class uses the global {name!r}, a {type(value).__name__}, which cannot be written to a file. "
         "Make it inside the class, or pass it to the constructor."

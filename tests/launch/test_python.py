@@ -246,6 +246,27 @@ def test_a_notebooks_objective_trains_and_resumes(notebook, tiny_shards, tmp_pat
     assert "class Doubled" in (tmp_path / "objective.py").read_text() and run.step == 4
 
 
+class Weighted(ss.ConditionalDSM):
+    weight = 1.0
+
+    def losses(self, *arguments):
+        values, fraction = super().losses(*arguments)
+        return values | {"weight": torch.full_like(values["loss"], self.weight)}, fraction
+
+
+def test_an_attribute_that_was_set_after_the_class_is_trained_with(tiny_shards, tmp_path, monkeypatch):
+    job = keys(tiny_shards, task=Weighted, **{"evaluation.every": 0, "trainer.max_steps": 2})
+    monkeypatch.setattr(Weighted, "weight", 5.0)
+    assert ss.train("demo", tmp_path, job).curve("train/weight") == {2: 5.0}
+
+
+@pytest.mark.parametrize("name", ["losses", "denoise"])
+def test_a_method_that_was_set_after_the_class_is_refused(tiny_shards, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(Weighted, name, squashed, raising=False)
+    with pytest.raises(ss.UserError, match=f"Weighted.{name} was set after"):
+        ss.train("demo", tmp_path, keys(tiny_shards, task=Weighted))
+
+
 @pytest.mark.parametrize("kind", ["LoRA", "Residual", "ControlNet", "Full"])
 def test_an_adapter_from_ones_own_trainer_is_saved(kind, tiny_run, tiny_shards, tmp_path):
     base = ss.load(shutil.copytree(tiny_run.path, tmp_path / "base"), device="cpu")
