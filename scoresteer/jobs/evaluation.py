@@ -24,6 +24,7 @@ from scoresteer.evaluation.own_metrics import MetricSources
 from scoresteer.evaluation.report.page import check_report_is_ours, write_report
 from scoresteer.models.data import open_shards
 from scoresteer.models.guides import GuideSource, RewardSource
+from scoresteer.models.load import AtBest
 from scoresteer.models.loading import Opened
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
@@ -169,6 +170,8 @@ def _open(
         )
     if step is not None or adapters:
         raise UserError("step and adapters are for a model that is given by its path. Leave them out.")
+    if isinstance(model, AtBest):  # the grid's guidance replaces its own, or the two scales would multiply
+        model = model.base
     is_elsewhere = model.device != torch.empty(0, device=device).device  # which fills in the GPU's index
     return Opened(copy.deepcopy(model).to(device) if is_elsewhere else model)
 

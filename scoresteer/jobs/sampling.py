@@ -33,6 +33,7 @@ from scoresteer.jobs.sample_conditions import (
 )
 from scoresteer.jobs.sample_summary import Samples
 from scoresteer.models.guides import GuideSource, RewardSource
+from scoresteer.models.load import AtBest, BestSettings
 from scoresteer.models.loading import Opened, as_denoiser
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
@@ -136,6 +137,10 @@ def write_samples(
     [how] = steerings(None if method is None else [method], reward, guide, options)
     ranks.first(lambda: sample_files.check_unused(folder))
 
+    if isinstance(model, AtBest):  # guidance is applied once, or the two scales would multiply
+        if how.is_own:
+            given, axes = _with_best(given, axes, model.settings)
+        model = model.base
     if isinstance(model, nn.Module):
         name = type(model).__name__
         opened = _in_memory(model, step, stack, device)
@@ -189,6 +194,14 @@ def _checked_axes(scale: float | None, strength: float | None, ema: float | None
     if strength is not None:
         adaptation.checked(strength)
     return _Axes(scale, strength, ema)
+
+
+def _with_best(given: Sampling, axes: _Axes, best: BestSettings) -> tuple[Sampling, _Axes]:
+    """Return the settings and axes with the best cell's values wherever none was given."""
+    defaults = {"steps": best.steps, "sampler": best.sampler, "interval": best.interval}
+    settings = Sampling.given(defaults | given.model_dump(exclude_unset=True))
+    scale = best.scale if axes.scale is None else axes.scale
+    return settings, axes._replace(scale=scale)
 
 
 def _in_memory(

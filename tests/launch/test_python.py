@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -131,6 +132,20 @@ def test_load_gives_the_settings_that_sample_takes(run_copy, tmp_path):
     )
     pixels = (best.sample(2, 2).clamp(-1, 1).permute(0, 2, 3, 1) + 1) * 127.5
     assert np.abs(pixels.numpy() - np.load(tmp_path / "samples.npz")["arr_0"]).max() <= 0.51
+
+
+def test_a_model_at_its_best_is_not_guided_twice(run_copy, tiny_shards, tmp_path):
+    grid = {"scales": [3], "steps": 3, "n": 20, "features": "classifier"}
+    best = ss.load(run_copy.path, best=True)
+    best = type(best)(best.base, replace(best.settings, scale=3.0, steps=3))
+    expected = ss.evaluate(best.base, data=tiny_shards, **grid).best.distance
+    assert ss.evaluate(best, data=tiny_shards, **grid).best.distance == expected
+
+    for name, given in {"default": {}, "given": {"scale": 3}}.items():
+        samples = ss.write_samples(best, tmp_path / name, n=2, label=2, npz=True, **given)
+        pixels = (best.sample(2, 2).clamp(-1, 1).permute(0, 2, 3, 1) + 1) * 127.5
+        assert (samples.scale, samples.steps) == (3, 3)
+        assert np.abs(pixels.numpy() - np.load(tmp_path / name / "samples.npz")["arr_0"]).max() <= 0.51
 
 
 def squashed(x):
