@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.image import TotalVariation
 
 from scoresteer import ranks, trusted
 from scoresteer.errors import UserError
@@ -116,9 +117,8 @@ class OwnMetrics:
     def _update(self, metrics: Sequence[Metric], images: Tensor, real: bool) -> None:
         images = with_channels(images.to(self.device), 3).contiguous()
         for metric in metrics:
-            given = images / 255 if getattr(metric, "normalize", False) is True else images
             with full_precision(self.device):
-                metric.update(given, **_if_taken(metric.update, real=real))
+                metric.update(_as_read_by(metric, images), **_if_taken(metric.update, real=real))
 
     def of_cell(self, point: Point, is_finished: bool) -> dict[str, float]:
         """Return each Metric's value of the cell's samples so far. Only rank 0 calls it."""
@@ -181,6 +181,18 @@ def _check_call(
         inspect.signature(function).bind(*args, **keys)
     except (TypeError, ValueError) as error:
         raise UserError(f"The metric {name!r} does not fit ({error}). It must {remedy}.") from None
+
+
+def _as_read_by(metric: Metric, pixels: Tensor) -> Tensor:
+    """Return uint8 images in the type and range that the metric expects."""
+    if getattr(metric, "normalize", False) is True:
+        return pixels / 255
+    data_range = getattr(metric, "data_range", None)
+    if isinstance(data_range, int | float):
+        return pixels * (data_range / 255)
+    if isinstance(metric, TotalVariation):  # it subtracts neighbours, which wraps around in uint8
+        return pixels.float()
+    return pixels
 
 
 def _without_syncing(metric: Metric) -> Metric:

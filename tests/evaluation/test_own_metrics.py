@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, Metric, MetricCollection
+from torchmetrics.image import TotalVariation
 from torchmetrics.image.fid import FrechetInceptionDistance
 
 import scoresteer as ss
@@ -256,3 +257,27 @@ class NeedsTargets(Metric):
 def test_wrong_metrics_are_refused(tiny_run, tmp_path, arguments, message):
     with pytest.raises(ss.UserError, match=message):
         ss.evaluate(tiny_run.path, out=tmp_path, **arguments)
+
+
+class Brightness(MeanMetric):
+    """It states its range as torchmetrics' CLIP-IQA does."""
+
+    data_range = 2.0
+
+    def update(self, images):
+        super().update(images / self.data_range)
+
+
+def test_metrics_that_need_floats_are_given_floats(tiny_run, tmp_path):
+    def variation(images):
+        return 127.5 * (images.diff(dim=2).abs().sum((1, 2, 3)) + images.diff(dim=3).abs().sum((1, 2, 3)))
+
+    metrics = {
+        "variation": TotalVariation(reduction="mean"),
+        "true variation": variation,
+        "brightness": Brightness(),
+        "true brightness": lambda images: images.mean((1, 2, 3)) / 2 + 0.5,
+    }
+    found = ss.evaluate(tiny_run.path, metrics=metrics, out=tmp_path).best.metrics
+    assert found["variation"] == pytest.approx(found["true variation"], rel=1e-4)
+    assert found["brightness"] == pytest.approx(found["true brightness"], rel=1e-4)
