@@ -57,6 +57,8 @@ class OwnMetrics:
         if isinstance(metric, Metric):
             remedy = "be updated with images alone, as update(images) or update(images, real=...)"
             _check_call(name, metric.update, remedy, None, **_if_taken(metric.update, real=False))
+            if hasattr(metric, "reset_real_features"):  # or those that it has seen would join the reference
+                metric.reset_real_features = True
             self.pooled[name] = _without_syncing(metric)
         else:
             remedy = "be called as f(images) or f(images, labels)"

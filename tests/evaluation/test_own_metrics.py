@@ -281,3 +281,12 @@ def test_metrics_that_need_floats_are_given_floats(tiny_run, tmp_path):
     found = ss.evaluate(tiny_run.path, metrics=metrics, out=tmp_path).best.metrics
     assert found["variation"] == pytest.approx(found["true variation"], rel=1e-4)
     assert found["brightness"] == pytest.approx(found["true brightness"], rel=1e-4)
+
+
+def test_real_images_that_a_metric_has_kept_stay_out_of_the_grid(tiny_run, tiny_shards, tmp_path):
+    data = ss.ShardDataModule(tiny_shards)
+    metric = ss.metrics.FrechetDistance("classifier", data=data, reset_real_features=False)
+    metric.update(torch.zeros(30, 3, 8, 12), real=True)
+    best = ss.evaluate(tiny_run.path, metrics={"mine": metric}, out=tmp_path).best
+    assert best.metrics["mine"] == pytest.approx(best.distance, rel=1e-4)
+    assert metric.real and not metric.reset_real_features
