@@ -13,16 +13,21 @@ INSTALLED = {"site-packages", "dist-packages"}
 
 def imports_digest(file: Path) -> str:
     """Return a hash of the user's own modules that the file's import statements name, directly or not."""
-    sources: dict[str, bytes] = {}
+    return short_hash(sorted((name, path.read_bytes()) for name, path in own_imports(file).items()))
+
+
+def own_imports(file: Path) -> dict[str, Path]:
+    """Return the files of the user's own modules that the file imports, by their dotted names."""
+    paths: dict[str, Path] = {}
     pending = list(_imported_names(file, package=""))
     while pending:
         name = pending.pop()
-        path = None if name in sources else _own_file(name)
+        path = None if name in paths else _own_file(name)
         if path:
-            sources[name] = path.read_bytes()
+            paths[name] = path
             package = name if path.stem == "__init__" else name.rpartition(".")[0]
             pending += _imported_names(path, package)
-    return short_hash(sorted(sources.items()))
+    return paths
 
 
 def _imported_names(file: Path, package: str) -> Iterator[str]:

@@ -218,7 +218,12 @@ def test_a_rules_results_are_tied_to_the_modules_that_it_imports(tmp_path, monke
         return steerings(f"{tmp_path}/rule.py:rule")[0].identity["digest"]
 
     try:
-        assert digest(1) == digest(1) != digest(2)
+        first = digest(1)
+        assert digest(1) == first
+        with pytest.raises(ss.UserError, match=r"gains\.py has been edited"):
+            digest(2)  # this process would still run the old module
+        monkeypatch.setattr("scoresteer.networks.named_code._first_read", {})  # as in a new process
+        assert digest(2) != first
     finally:
         sys.modules.pop("tuning", None)
         sys.modules.pop("tuning.gains", None)
