@@ -35,7 +35,7 @@ class Denoiser(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         """Return the estimate of the clean sample, shaped like x."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} defines no forward(x, t, condition).")
 
     def predict(self, kind: str, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         """Return the same estimate as a `score`, `noise`, `velocity` or `clean` sample."""

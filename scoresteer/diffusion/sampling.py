@@ -24,8 +24,18 @@ def integrate(
     The solver takes one step between each pair of `times`, which stay on the host. Each step gets its own
     fork of `randomness`.
     """
+
+    def estimate(x: Tensor, t: Tensor) -> Tensor:
+        clean = denoiser(x, t, condition)
+        if clean.shape != x.shape:  # the solver would broadcast it
+            raise UserError(
+                f"{type(denoiser).__name__} returned shape {tuple(clean.shape)} for samples of shape "
+                f"{tuple(x.shape)}. Return the clean estimate, shaped like x."
+            )
+        return clean
+
     for k, (t, s) in enumerate(pairwise(times)):
-        x = solver.step(lambda x, t: denoiser(x, t, condition), x, t, s, randomness.fork("step", k))
+        x = solver.step(estimate, x, t, s, randomness.fork("step", k))
     return x
 
 

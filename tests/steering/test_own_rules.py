@@ -268,3 +268,20 @@ def test_the_manuals_rule_runs(tiny_run, tmp_path):
     samples = ss.write_samples(tiny_run.path, tmp_path / "out", n=4, npz=True, **arguments)
     pixels = np.load(samples.folder / "samples.npz")["arr_0"]
     assert samples.scale == 2 and (pixels.min(), pixels.max()) == (64, 191)
+
+
+class Grey(CFG):
+    def forward(self, x, t, condition=None):
+        return super().forward(x, t, condition).mean(1, keepdim=True)
+
+
+class Misspelt(Guided):
+    def __init__(self, base, scale):
+        super().__init__(base)
+
+
+def test_a_rule_that_gives_no_estimate_of_the_samples_shape_is_refused(mixture):
+    with pytest.raises(ss.UserError, match=r"Grey returned shape \(4, 1\) for samples of shape \(4, 2\)"):
+        ss.sample(Grey(mixture(), 2), 4)
+    with pytest.raises(NotImplementedError, match=r"Misspelt defines no forward"):
+        ss.sample(Misspelt(mixture(), 2), 4)
