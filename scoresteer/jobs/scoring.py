@@ -158,7 +158,9 @@ def _open(
 ) -> Images:
     images: Images
     if isinstance(source, Tensor):
-        images = TensorSet(as_pixels(source), None if labels is None else torch.as_tensor(labels), size)
+        pixels = as_pixels(source)
+        _check_range(source)
+        images = TensorSet(pixels, None if labels is None else torch.as_tensor(labels), size)
     elif labels is not None:
         raise UserError(
             f"Labels go with a tensor of images, and {_name(source)} has its own. Leave them out."
@@ -173,6 +175,18 @@ def _open(
         found = "one image" if images.info.count else "no image"
         raise UserError(f"{_name(source)} has {found}, and the metrics need at least two.")
     return images
+
+
+def _check_range(images: Tensor) -> None:
+    """Refuse floats with nothing darker than middle grey: they are almost surely in [0, 1] or [0, 255]."""
+    if not images.is_floating_point() or not images.numel():
+        return
+    low, high = (float(end) for end in images.detach().aminmax())
+    if 0 <= low < high:
+        raise UserError(
+            f"These images have values from {low:.3g} to {high:.3g}, and floats are read as [-1, 1]. "
+            "Rescale them, or give them as uint8."
+        )
 
 
 def _open_path(path: Path, size: Size | None, run_data: Data | None) -> Images:

@@ -99,6 +99,8 @@ def test_tensors_score_as_the_files_that_hold_them(tiny_run, tiny_shards):
         (torch.zeros(4, 3, 8, 12).long(), None, "uint8"),
         (torch.zeros(1, 3, 8, 12), None, "one image"),
         (torch.zeros(4, 3, 8, 12), [0, 1], "each of the 4"),
+        (torch.linspace(0, 1, 12).expand(4, 3, 8, 12), None, "from 0 to 1, and floats are read as"),
+        (torch.linspace(0, 255, 12).expand(4, 3, 8, 12), None, "from 0 to 255, and floats are read as"),
         ([1, 2], None, "Give a path"),
     ],
 )
