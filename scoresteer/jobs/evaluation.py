@@ -106,6 +106,8 @@ def evaluate(
         batch_size: Samples per rank at a time.
         device: By default a GPU if there is one. A model that lies elsewhere is copied there.
     """
+    if not isinstance(rank_by, str):
+        raise UserError(f"rank_by is the name of a figure or of a metric; got a {type(rank_by).__name__}.")
     changes = grid_changes(
         scales=scales,
         strengths=strengths,

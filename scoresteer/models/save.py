@@ -55,6 +55,10 @@ def save(
         arguments: The keyword arguments with which your own network was made. By default they are its
             attributes of the same names, or else the constructor's defaults.
     """
+    if data is not None and not isinstance(data, StreamingDataModule):
+        raise UserError(
+            f"data should be the DataModule that the model trained on; got a {type(data).__name__}."
+        )
     folder = Path(out).expanduser()
 
     def write() -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from scoresteer.errors import UserError, suggest
 from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -32,6 +33,9 @@ class TrainedRun:
 
     def curve(self, key: str = "train/loss") -> dict[int, float]:
         """Return one logged figure by step."""
+        logged = sorted({name for row in self.history for name in row})
+        if key not in logged:
+            raise UserError(f"The run has logged no {key!r}. {suggest(key, logged)}")
         return {int(row["step"]): row[key] for row in self.history if key in row}
 
     def __fspath__(self) -> str:

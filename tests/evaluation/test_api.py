@@ -54,6 +54,7 @@ def test_the_function_and_the_command_give_one_result(run_copy):
         ({"data": torch.zeros(3)}, "ShardDataModule"),
         ({"step": 4}, "given by its path"),
         ({"n": 1}, "n=1"),
+        ({"metrics": [distances], "rank_by": distances}, "name of a figure"),
         ({"interval": "all", "intervals": ["all"]}, "not both"),
     ],
 )

@@ -55,6 +55,8 @@ def test_train_makes_the_commands_run_and_leaves_the_process_as_it_was(tiny_shar
     ]
     assert_identical(Run(run.path), tiny_run)
     assert (run.step, list(run.curve())) == (12, [2, 4, 6, 8, 10, 12])
+    with pytest.raises(ss.UserError, match="Did you mean 'train/loss'"):
+        run.curve("train/los")
     assert run.result.best.distance == tiny_run.results()[-1].best.distance
     assert "&lt;h1&gt;run" in run._repr_html_() and "<b>" not in run._repr_html_()
 
@@ -298,6 +300,8 @@ def test_what_cannot_be_built_again_is_refused(tiny_run, tmp_path):
     model = ss.load(tiny_run.path)
     with pytest.raises(ss.UserError, match="Guidance is applied after loading"):
         ss.save(ss.steering.CFG(model, 2), tmp_path)
+    with pytest.raises(ss.UserError, match="the DataModule that the model trained on"):
+        ss.save(model, tmp_path, data="shards")
     network = Bare()
     network.head.register_forward_hook(lambda module, inputs, output: 2 * output)
     with pytest.raises(ss.UserError, match="gives other outputs"):
