@@ -15,6 +15,7 @@ from scoresteer import ranks
 from scoresteer.errors import UserError, require
 from scoresteer.evaluation.classifier import SmallClassifier, trained_weights
 from scoresteer.evaluation.data import Images
+from scoresteer.networks.modes import evaluating
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import from_pixels, to_pixels
 
@@ -32,18 +33,6 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
     finally:
         matmul.allow_tf32, convolution.allow_tf32 = before
-
-
-@contextmanager
-def in_eval_mode(module: nn.Module) -> Iterator[None]:
-    """Turn off dropout and batch statistics for a while, in a module that its owner may be training."""
-    training = [part for part in module.modules() if part.training]
-    module.eval()
-    try:
-        yield
-    finally:
-        for part in training:
-            part.training = True
 
 
 def as_pixels(images: Tensor) -> Tensor:
@@ -182,7 +171,7 @@ class OwnFeatures(Features):
         return self.anchor.device
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        with in_eval_mode(self):
+        with evaluating(self):
             output = self.function(images)
         features, logits = output if isinstance(output, tuple) else (output, images.new_empty(len(images), 0))
         if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == len(images)):

@@ -18,7 +18,6 @@ from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.errors import UserError
 from scoresteer.evaluation.drawing import Candidate, Variants
-from scoresteer.evaluation.features import in_eval_mode
 from scoresteer.evaluation.grid import NO_IMAGES, Grid
 from scoresteer.evaluation.own_metrics import MetricSources
 from scoresteer.evaluation.report.page import check_report_is_ours, write_report
@@ -29,6 +28,7 @@ from scoresteer.models.loading import Opened
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
 from scoresteer.networks.hardware import default_device
+from scoresteer.networks.modes import evaluating
 from scoresteer.networks.own import makes_arrays
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -137,7 +137,7 @@ def evaluate(
         ranks.first(lambda: check_report_is_ours(run))
 
     with ExitStack() as stack:
-        stack.enter_context(in_eval_mode(opened.model))
+        stack.enter_context(evaluating(opened.model))
         candidates = _candidates(opened, chosen, changes, device, is_saved=not isinstance(model, nn.Module))
         first = candidates[0]
         if data is None or isinstance(data, str):

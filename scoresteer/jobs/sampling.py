@@ -3,8 +3,8 @@
 import math
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,7 @@ from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
 from scoresteer.networks.hardware import default_device
 from scoresteer.networks.identity import model_digest
+from scoresteer.networks.modes import evaluating
 from scoresteer.networks.own import makes_arrays
 from scoresteer.networks.weights import digest, short_hash
 from scoresteer.pixels import to_pixels
@@ -162,7 +163,7 @@ def write_samples(
     if adapted is None and point.strength != 1:
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
 
-    with _evaluating(sweep.model), adapted.at(point.strength) if adapted else nullcontext():
+    with evaluating(sweep.model), adapted.at(point.strength) if adapted else nullcontext():
         values = condition_values(conditions, opened, sweep, point.scale, settings.n)
         all_classes = {"label": list(sweep.classes)} if "label" in values else {}
         samples = Samples(
@@ -221,18 +222,6 @@ def _with_own_strength(axes: _Axes, model: Denoiser) -> _Axes:
     if adapted and axes.strength is None:
         return axes._replace(strength=adapted.strength)
     return axes
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off for a while. A model in memory may be in the middle of its training."""
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _settle(

@@ -29,6 +29,7 @@ from scoresteer.models.tasks.task import Base
 from scoresteer.networks import Embedding, Model, Transformer, UNet
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.identity import base_digest
+from scoresteer.networks.modes import evaluating
 from scoresteer.networks.weights import copy_into, trained_state
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -165,12 +166,8 @@ def _probe(model: Denoiser, signature: Signature) -> tuple[Tensor, Tensor, dict[
 @torch.no_grad()
 def _output(model: Denoiser, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
     """Return the model's estimate in evaluation mode, and leave its mode as it was."""
-    modes = {part: part.training for part in model.modules()}
-    try:
-        return model.eval()(x, t, condition)
-    finally:
-        for part, training in modes.items():
-            part.training = training
+    with evaluating(model):
+        return model(x, t, condition)
 
 
 def _takes_dict(model: NetworkDenoiser, signature: Signature) -> bool:
