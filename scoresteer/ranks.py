@@ -1,9 +1,9 @@
 """Communication between ranks. Each function also works in a lone process."""
 
 import math
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PATIENCE = timedelta(hours=6)  # rank 0 may be indexing terabytes; a rank that has died is noticed at once
 
+# A process may leave one world and join another. The references are weak so that `destroy_process_group` ends
+# the group's threads, which could otherwise abort the process while Python exits.
+_hosts_by_world: weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[dist.ProcessGroup]]
+_hosts_by_world = weakref.WeakKeyDictionary()
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -27,13 +32,11 @@ def count() -> int:
 
 def _hosts() -> dist.ProcessGroup:
     """Return a process group on the CPUs. Using it never waits for an accelerator's queue."""
-    return _gloo(dist.group.WORLD)
-
-
-@cache
-def _gloo(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Return one group for each `world`, since a process may leave one and join another."""
-    return cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=PATIENCE))
+    world = cast("dist.ProcessGroup", dist.group.WORLD)
+    if world not in _hosts_by_world:
+        group = cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=PATIENCE))
+        _hosts_by_world[world] = weakref.ref(group)
+    return cast("dist.ProcessGroup", _hosts_by_world[world]())
 
 
 def reduce(values: Tensor, largest: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """`ss.evaluate` and `ss.score`, and how their results show."""
 
 import json
+import subprocess
 import sys
 import tempfile
 
@@ -133,3 +134,29 @@ dist.destroy_process_group()
     first, second = (Result.read(tmp_path / f"{rank}.json") for rank in range(2))
     assert first == second
     assert distances(first) == pytest.approx(distances(tiny_run.latest_result()), rel=1e-3)
+
+
+LEAVING = """
+import sys, weakref, torch.distributed as dist
+from scoresteer import ranks
+
+store, rank = sys.argv[1], int(sys.argv[2])
+for turn in range(2):
+    dist.init_process_group("gloo", init_method=f"file://{store}{turn}", rank=rank, world_size=2)
+    assert ranks.most(rank) == 1
+    group = weakref.ref(ranks._hosts())
+    assert group() is ranks._hosts()
+    dist.destroy_process_group()
+    assert group() is None
+"""
+
+
+def test_our_group_ends_with_the_users(tmp_path):
+    """A group's threads that outlive it can abort the process while Python exits."""
+    commands = [[sys.executable, "-c", LEAVING, tmp_path / "store", str(rank)] for rank in range(2)]
+    processes = [subprocess.Popen(command) for command in commands]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
