@@ -41,7 +41,7 @@ def fit(module, steps, batch_size=16, words=(), resume=None, **options):
     trainer = pl.Trainer(
         max_steps=steps, accelerator="cpu", **{"enable_checkpointing": False} | quiet | options
     )
-    trainer.fit(module, ss.Prompts(words, batch_size), ckpt_path=resume)
+    trainer.fit(module, ss.Prompts(list(words), batch_size), ckpt_path=resume)
     return module
 
 

@@ -24,6 +24,7 @@ SHORT = [
     "checkpoint.every=1",
     "wandb.mode=disabled",
 ]
+UNWATCHED = ("evaluation.every=0", "finetuning.watch_every=0")
 
 
 def arguments(task, base, out, *overrides):
@@ -133,7 +134,7 @@ def test_each_sign_of_hacking_is_named(tuned):
 
 
 def test_every_weight_can_train_and_be_merged(base, red, tmp_path):
-    options = "finetuning.full=true", "evaluation.every=0", "optimizer.lr=0.02"
+    options = "finetuning.full=true", *UNWATCHED, "optimizer.lr=0.02"
     run = tune("adjoint", base, tmp_path / "run", red, *options)
     cli("export", run.path, "--out", tmp_path / "merged", "--merge")
     model, merged, first = (ss.load(path, device="cpu") for path in (run.path, tmp_path / "merged", base))
@@ -174,7 +175,7 @@ def test_stable_diffusion_learns_from_prompts_and_stock_diffusers_loads_it(red, 
 
 def test_an_unconditional_pretrained_base_needs_no_data(tmp_path):
     ddpm().save_pretrained(tmp_path / "ddpm")
-    options = "evaluation.every=0", "trainer.max_steps=1", "data.batch_size=64"
+    options = *UNWATCHED, "trainer.max_steps=1", "data.batch_size=64"
     run = tune("ddpo", tmp_path / "ddpm", tmp_path / "run", *options)
     assert curve(run, "train/gradient_norm")[1] > 0
     with pytest.raises(ss.UserError, match="needs a condition"):

@@ -140,8 +140,14 @@ def test_sample_writes_what_python_returns(tiny_run, tmp_path):
 
 
 def test_sample_takes_the_best_scale(run_copy, tmp_path):
+    def default_scale(out):
+        return json.loads(cli("sample", run_copy.path, "--out", tmp_path / out, "--n", 1, "--json"))["scale"]
+
+    assert default_scale("a") == run_copy.latest_result().best.scale == 3
     cli("evaluate", run_copy.path, "--scales", "1.25", "--n", 14)
-    assert json.loads(cli("sample", run_copy.path, "--out", tmp_path, "--n", 1, "--json"))["scale"] == 1.25
+    assert default_scale("b") == 3  # nothing has shown that 1.25 is better
+    wider = json.loads(cli("evaluate", run_copy.path, "--scales", "3,5,8", "--n", 15, "--json"))
+    assert default_scale("c") == wider["best_scale"] != 3
 
 
 @pytest.mark.parametrize(

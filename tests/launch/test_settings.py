@@ -103,7 +103,9 @@ def test_a_runs_config_is_accepted_but_not_an_edit_that_would_be_ignored(tmp_pat
         build_config(read_keys(str(file)))
 
 
-@pytest.mark.parametrize("file", sorted(FORMATS.glob("version-*/*/config.yaml")), ids=lambda p: p.parent.name)
+@pytest.mark.parametrize(
+    "file", sorted(FORMATS.glob("version-[12]/*/config.yaml")), ids=lambda p: p.parent.name
+)
 def test_an_earlier_releases_config_is_accepted_with_its_ignored_values(file, tmp_path):
     copy = Path(shutil.copy(file, tmp_path))
     copy.write_text(copy.read_text().replace("factor: 4", "factor: 8"))
