@@ -11,6 +11,7 @@ from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.losses import denoising_loss, training_times
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.schedules import Schedule
+from scoresteer.errors import UserError
 from scoresteer.lightning_modules.objective import Losses, Objective, ObjectiveOptions
 from scoresteer.settings.section import Given
 from scoresteer.settings.training import Loss
@@ -54,6 +55,12 @@ class ConditionalDSM(Objective[Denoiser]):
     def __init__(
         self, model: Denoiser, loss: Given[Loss] = None, **options: Unpack[ObjectiveOptions]
     ) -> None:
+        if not hasattr(model, "schedule"):
+            raise UserError(
+                f"{type(model).__name__} is no Denoiser. Wrap it: ss.NetworkDenoiser(network, shape)."
+            )
+        if callable(getattr(type(self), "loss", None)):
+            raise UserError(f"{type(self).__name__}.loss would never be called. Override `losses` instead.")
         super().__init__(model, **options)
         self.loss = Loss.given(loss)
 

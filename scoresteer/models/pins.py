@@ -1,12 +1,14 @@
-"""Tying a run to the encoders and the reward that it was trained with.
+"""Tying a run to the encoders, the reward and the imported code that it was trained with.
 
 A config's `pins` has, for each such model, a hash of its files under its role, and its hub revision under
 `ROLE_revision`. A pinned revision is the one that loads, and files with another hash are refused.
 """
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
+from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.files import atomic
 from scoresteer.models.tasks.task import Task
@@ -37,6 +39,7 @@ def starting(config: Config, run: Run) -> Config:
         pins = run.describe()["config"].get("pins", {})
     else:
         pins = {key: value for key, value in config.pins.items() if key.endswith(REVISION)}
+    pins = pins | _imports_of_own_code(config, pins)
     file = _reward_file(config.reward or "")
     if file:
         imports = imports_digest(file)
@@ -47,6 +50,27 @@ def starting(config: Config, run: Run) -> Config:
     elif config.reward and Run(config.reward).exists():
         pins = pins | {PREDICTOR: str(checkpoints.newest_sound(Run(config.reward))[0])}
     return config.model_copy(update={"pins": pins})
+
+
+def _imports_of_own_code(config: Config, pins: Mapping[str, str]) -> dict[str, str]:
+    """Return a pin for the modules that the user's network and objective import, or refuse a change.
+
+    A config that gives the new hash itself accepts the change.
+    """
+    found = {}
+    for role in trusted.ROLES:
+        code = config.value_of(role.key)
+        if not trusted.is_code(code):
+            continue
+        key = f"{role.noun}_imports"
+        digest = imports_digest(trusted.checked(code, config.value_of(role.digest_key), role))
+        if digest not in (pins.get(key, digest), config.pins.get(key)):
+            raise UserError(
+                f"A module of yours that {code} imports has changed since this run began. Restore it, or "
+                f"choose a new --out. If the {role.noun} computes the same, add pins.{key}={digest}."
+            )
+        found[key] = digest
+    return found
 
 
 def reward_of(config: Config) -> str:

@@ -200,3 +200,30 @@ def test_denoise_gives_what_the_model_saw(mixture):
     torch.testing.assert_close(noisy, (1 - t[:, None]) * x + t[:, None] * step.noise)
     torch.testing.assert_close(step.loss, (estimate - x).square().mean(1))
     assert (condition == -1).any()
+
+
+def test_a_module_that_the_objective_imports_changes_only_by_consent(tiny_shards, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "weighting.py").write_text("WEIGHT = 1")
+    (tmp_path / "mine.py").write_text(
+        "import weighting, scoresteer\nclass Mine(scoresteer.ConditionalDSM): ..."
+    )
+    job = [f"task={tmp_path}/mine.py:Mine", "evaluation.every=0"]
+    train(tiny_shards, tmp_path / "run", *job, "trainer.max_steps=2")
+    (tmp_path / "weighting.py").write_text("WEIGHT = 20")
+    with pytest.raises(ss.UserError, match="imports has changed") as refusal:
+        train(tiny_shards, tmp_path / "run", *job, "trainer.max_steps=3")
+    consent = str(refusal.value).split()[-1].removesuffix(".")
+    train(tiny_shards, tmp_path / "run", *job, "trainer.max_steps=3", consent)
+    assert max(train(tiny_shards, tmp_path / "run", *job, "trainer.max_steps=4").checkpoints()) == 4
+
+
+def test_two_slips_of_a_subclass_are_named():
+    class Misnamed(ss.ConditionalDSM):
+        def loss(self, model, x, condition, randomness):
+            return x.sum()
+
+    with pytest.raises(ss.UserError, match="Override `losses`"):
+        Misnamed(ss.NetworkDenoiser(torch.nn.Linear(2, 2), (2,)))
+    with pytest.raises(ss.UserError, match="Linear is no Denoiser"):
+        ss.ConditionalDSM(torch.nn.Linear(2, 2))
