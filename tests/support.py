@@ -76,6 +76,16 @@ def spawn(*arguments, status=0, launcher=COMMAND, **options):
     return done
 
 
+def run_as_two_ranks(code, store):
+    """Run the code in two processes, whose arguments are the rendezvous file and the rank."""
+    processes = [subprocess.Popen([sys.executable, "-c", code, store, str(rank)]) for rank in range(2)]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
 def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

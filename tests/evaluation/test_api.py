@@ -1,7 +1,6 @@
 """`ss.evaluate` and `ss.score`, and how their results show."""
 
 import json
-import subprocess
 import sys
 import tempfile
 
@@ -11,7 +10,7 @@ from matplotlib.figure import Figure
 
 import scoresteer as ss
 from scoresteer.records.result import Result
-from tests.support import cli, files_of, spawn
+from tests.support import cli, files_of, run_as_two_ranks, spawn
 
 TINY = {"n": 13, "steps": 2, "scales": [1, 3], "features": "classifier"}
 
@@ -153,10 +152,4 @@ for turn in range(2):
 
 def test_our_group_ends_with_the_users(tmp_path):
     """A group's threads that outlive it can abort the process while Python exits."""
-    commands = [[sys.executable, "-c", LEAVING, tmp_path / "store", str(rank)] for rank in range(2)]
-    processes = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_as_two_ranks(LEAVING, tmp_path / "store")

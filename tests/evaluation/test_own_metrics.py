@@ -1,8 +1,6 @@
 """Our figures as torchmetrics Metrics, and users' metrics as columns of the grid."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import pytorch_lightning as pl
@@ -18,7 +16,7 @@ from scoresteer.records.display.words import caption, verdict
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
 from scoresteer.settings.job import Checkpoint
-from tests.support import cli, spawn
+from tests.support import cli, run_as_two_ranks, spawn
 
 KINDS = {
     "distance": "FrechetDistance",
@@ -95,13 +93,7 @@ def test_our_metrics_equal_the_grids_figures(tiny_run, tiny_shards, tmp_path):
 
 
 def test_our_metrics_sync_after_unequal_updates_or_none(tmp_path):
-    commands = [[sys.executable, "-c", RANKS, tmp_path / "store", str(rank)] for rank in range(2)]
-    processes = [subprocess.Popen(command) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_as_two_ranks(RANKS, tmp_path / "store")
 
 
 def test_our_metrics_are_logged_by_lightning_and_stay_out_of_checkpoints(tiny_shards):
