@@ -26,10 +26,13 @@ from scoresteer.models.stored import Stored
 from scoresteer.models.tasks import TASKS, task_of
 from scoresteer.models.tasks.adapting import AdapterTask, signature_of
 from scoresteer.models.tasks.task import Base
-from scoresteer.networks import Embedding, Model, Transformer, UNet
+from scoresteer.networks.embedding import Embedding
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.identity import base_digest
+from scoresteer.networks.model import Model
 from scoresteer.networks.modes import evaluating
+from scoresteer.networks.transformer import Transformer
+from scoresteer.networks.unet import UNet
 from scoresteer.networks.weights import copy_into, trained_state
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
