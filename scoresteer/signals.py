@@ -3,6 +3,7 @@
 import signal
 from types import FrameType
 
+STOPS = (signal.SIGUSR1, signal.SIGTERM)  # a time warning, and a cancellation
 received = 0  # the highest signal so far: a cancellation (SIGTERM) outranks a time warning (SIGUSR1)
 
 

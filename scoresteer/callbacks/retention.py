@@ -44,13 +44,17 @@ class Retention:
             self.milestones |= multiples(run.checkpoints(), milestone_period(resume))
 
     def update(self, step: int) -> dict[str, object]:
-        """Bring what is promised up to date, and return it for the checkpoint of `step` to hand on."""
+        """Return the milestones so far and the last step that passed a reward check, to save with `step`."""
         self.milestones |= multiples([*self.run.checkpoints(), step], self.settings.milestones)
         self.last_passed = max(self.last_passed, last_passed_step(self.run) or 0)
         return {"milestones": sorted(self.milestones), "last_passed": self.last_passed}
 
     def prune(self, last_good: int) -> None:
-        """Delete the checkpoints that nothing speaks for. `last_good` is where a divergence would go back."""
+        """Delete all but the newest, the best, the milestones, the last that passed a check, and `last_good`.
+
+        `last_good` is where a divergence would go back to. A milestone stays even if a later job changes
+        `checkpoint.milestones`, so each file's own config is read before it is deleted.
+        """
         existing = self.run.checkpoints()
         kept = to_keep(list(existing), own_results(self.run), self.settings)
         kept |= {*self.milestones, self.last_passed, last_good}

@@ -167,3 +167,8 @@ class NetworkDenoiser(Denoiser):
     def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         """Return the network's own prediction. Override it for a network that takes other inputs."""
         return self.network(*network_inputs(self.schedule, x, t), condition)
+
+
+def networks_in(model: nn.Module) -> list[NetworkDenoiser]:
+    """Return every `NetworkDenoiser` that the model is or holds, the outermost first."""
+    return [part for part in model.modules() if isinstance(part, NetworkDenoiser)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from scoresteer.evaluation.cache import read_tensors, write_tensors
 from scoresteer.evaluation.data import Images, choose
 from scoresteer.files import cache_dir
+from scoresteer.optim.seeding import seeded
 from scoresteer.pixels import from_pixels
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,7 @@ def trained_weights(data: Images, device: torch.device) -> dict[str, Tensor]:
         state = read_tensors(path)
         if state is None:
             log.info("Training the feature classifier on the real data; this happens once.")
-            with _one_thread(), torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-                torch.default_generator.manual_seed(0)
+            with _one_thread(), seeded(0), torch.inference_mode(False), torch.enable_grad():
                 state = dict(_train(data, device).cpu().state_dict())
             write_tensors(path, state)
     return state

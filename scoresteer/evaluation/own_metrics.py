@@ -21,6 +21,7 @@ from scoresteer.evaluation.data import RealData
 from scoresteer.evaluation.features import full_precision, with_channels
 from scoresteer.evaluation.progress import Poll
 from scoresteer.networks.named_code import load_named
+from scoresteer.optim.seeding import seeded
 from scoresteer.pixels import from_pixels
 from scoresteer.records.cells import Point
 from scoresteer.records.protocol import MetricProtocol
@@ -127,8 +128,7 @@ class OwnMetrics:
         values = {}
         for name, metric in self._by_cell.get(point, {}).items():
             # Some draw subsets with the global generator, which training must find as it left it.
-            with torch.random.fork_rng([]), full_precision(self.device):
-                torch.default_generator.manual_seed(0)
+            with seeded(0), full_precision(self.device):
                 values[name] = _one_number(name, metric.compute())
         if is_finished:
             self._by_cell.pop(point, None)

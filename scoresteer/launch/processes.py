@@ -20,11 +20,11 @@ from scoresteer.jobs.failures import LOST_RANK
 from scoresteer.launch.slurm.commands import run_command
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
+from scoresteer.signals import STOPS
 
 if TYPE_CHECKING:
     import torch
 
-HELD = (signal.SIGUSR1, signal.SIGTERM)
 PARENT = "SCORESTEER_PARENT"  # in ranks that rank 0 started, its process id
 
 
@@ -71,7 +71,7 @@ def joined(settings: Trainer, is_command: bool = True) -> Iterator[Layout]:
         if not started_by and per_node > 1:
             children = _start_ranks(per_node)
         if PARENT in os.environ:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
             threading.Thread(target=_follow_parent, daemon=True).start()
         with heavy_imports(is_command):
             device = _device(settings, per_node)
@@ -196,7 +196,7 @@ def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:
     command = [sys.executable, *sys.orig_argv[1:]]
     env = {**os.environ, PARENT: str(os.getpid())}
     # A new rank inherits this block, which holds stop signals back until it has its handlers.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
     children = [
         subprocess.Popen(command, env=env | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(1, count)
     ]

@@ -27,8 +27,6 @@ from scoresteer.settings.writing import as_yaml
 
 log = logging.getLogger(__name__)
 
-STOPS = (signal.SIGUSR1, signal.SIGTERM)
-
 
 def train(config: ConfigSource, out: str | os.PathLike[str], overrides: Overrides = ()) -> TrainedRun:
     """Train a model in the folder `out`, or resume the run that is there, as `scoresteer train` does.
@@ -77,8 +75,8 @@ def _deferring_signals() -> Iterator[None]:
     """Let stop signals wait for the end of a step, and afterwards give the caller its own handlers back."""
     if threading.current_thread() is not threading.main_thread():
         raise UserError("ss.train handles signals, so call it from the main thread.")
-    before = {number: signal.getsignal(number) for number in (*STOPS, signal.SIGINT)}
-    signals.defer(*STOPS)
+    before = {number: signal.getsignal(number) for number in (*signals.STOPS, signal.SIGINT)}
+    signals.defer(*signals.STOPS)
     try:
         yield
     finally:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
 from scoresteer import ranks
@@ -14,6 +13,7 @@ from scoresteer.models.guides import open_reward
 from scoresteer.models.loading import CPU, Opened, build_model, open_base
 from scoresteer.models.tasks import task_of
 from scoresteer.models.tasks.task import Base, Task
+from scoresteer.optim.seeding import seeded
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
@@ -30,8 +30,7 @@ class Assembly:
         """Return the LightningModule to train, which may run the user's code. Every rank must call it."""
         config = self.task.config
         reward = ranks.leading(lambda: open_reward(pins.reward_of(config), CPU)) if config.reward else None
-        with torch.random.fork_rng([]):  # the objective's own parameters start alike in all runs of one seed
-            torch.default_generator.manual_seed(config.seed)
+        with seeded(config.seed):  # the objective's own parameters start alike in all runs of one seed
             return self.task.objective(self.model, reward)
 
 

@@ -18,6 +18,7 @@ from scoresteer.models.tasks.dsm import cfg_if
 from scoresteer.models.tasks.task import Base, Task
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.weights import copy_into, trained_state
+from scoresteer.optim.seeding import seeded
 from scoresteer.records.best_cell import winner
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -152,8 +153,7 @@ def build_model(task: Task, signature: Signature) -> nn.Module:
     """Return the task's untrained model: the same on every rank, with torch's generator left as it was."""
     pins.hold_revisions(task.config)
     pins.verify_encoders(task, signature)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(task.config.seed)
+    with seeded(task.config.seed):
         return task.build(signature)
 
 

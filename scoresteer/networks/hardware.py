@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from scoresteer.diffusion.denoiser import NetworkDenoiser
+from scoresteer.diffusion.denoiser import networks_in
 from scoresteer.errors import UserError
 
 # glibc's numbers for the parameters of `mallopt`.
@@ -66,13 +66,9 @@ def reduced_dtype(precision: str, device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if resolve_precision(precision, device).startswith("bf16") else None
 
 
-def _networks(model: nn.Module) -> list[NetworkDenoiser]:
-    return [module for module in model.modules() if isinstance(module, NetworkDenoiser)]
-
-
 def set_autocast(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Run the model's networks in this dtype from now on. With None, the caller's precision holds."""
-    for network in _networks(model):
+    for network in networks_in(model):
         network.autocast = dtype
 
 
@@ -85,7 +81,7 @@ def prepare_for_sampling(model: nn.Module, precision: str, device: torch.device)
 @contextmanager
 def in_float32(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Turn off the caller's autocast and the model's own inside the block."""
-    before = {network: network.autocast for network in _networks(model)}
+    before = {network: network.autocast for network in networks_in(model)}
     set_autocast(model, None)
     try:
         with torch.autocast(device.type, enabled=False):

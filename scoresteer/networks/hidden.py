@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
+from scoresteer.diffusion.denoiser import Denoiser, networks_in
 from scoresteer.errors import UserError, suggest
 from scoresteer.networks.blocks import named_blocks
 from scoresteer.networks.modes import evaluating
@@ -61,7 +61,7 @@ class HiddenState:
 
 def _backbone(model: nn.Module) -> nn.Module:
     """Return the network of a denoiser or of its base. A denoiser without one is its own backbone."""
-    return next((part.network for part in model.modules() if isinstance(part, NetworkDenoiser)), model)
+    return next((part.network for part in networks_in(model)), model)
 
 
 def _as_tokens(output: Tensor) -> Tensor:

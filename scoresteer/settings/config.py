@@ -55,10 +55,13 @@ class Config(Section):
     wandb: job.Wandb = job.Wandb()
     slurm: job.Slurm = job.Slurm()
     nightly: job.Nightly = job.Nightly()
-    _own_lines: tuple[str, ...] = ()  # those of JOB_LINES that the user wrote, and did not take from a run
+    _own_lines: tuple[str, ...] = ()  # the keys for which `is_own` holds
 
     def is_own(self, key: str) -> bool:
-        """Return whether the user wrote the value of this one of JOB_LINES."""
+        """Return whether the user wrote this key, `slurm.setup` or `slurm.directives`, themselves.
+
+        Lines that were taken from a run's config.yaml are not theirs, and must be trusted first.
+        """
         return key in self._own_lines
 
     def value_of(self, key: str) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
-from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
+from scoresteer.diffusion.denoiser import Denoiser, networks_in
 from scoresteer.diffusion.sampling import sample
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.diffusion.solvers import Solver
@@ -67,7 +67,7 @@ def guided_by(
 
 def cfg_sweep(model: Denoiser, settings: Sampling) -> Sweep:
     """Return classifier-free guidance of the model, which is what most tasks give as their own guidance."""
-    networks = [part for part in model.modules() if isinstance(part, NetworkDenoiser)]
+    networks = networks_in(model)
     # A model that is already guided, as one in memory may be, is not guided again by default.
     usual = networks[0].usual_scale if networks and not model.is_guided else 1.0
     return Sweep(

@@ -7,13 +7,13 @@ from scoresteer.launch import processes
 from scoresteer.launch.cli.options import ConfigName, Json, Overrides, RunOut, show_result
 from scoresteer.launch.config import build_config
 from scoresteer.launch.keys import read_keys
-from scoresteer.launch.train import STOPS, train_here
+from scoresteer.launch.train import train_here
 from scoresteer.records.run import Run
 
 
 def train(config: ConfigName, out: RunOut, overrides: Overrides = None, json: Json = False) -> None:
     """Train a model, or resume its run if that has a checkpoint."""
-    signals.defer(*STOPS)  # from the start: by default they kill
+    signals.defer(*signals.STOPS)  # from the start: by default they kill
     run = Run(out)
     result = train_here(build_config(read_keys(config, overrides or ())), run, is_command=True)
     if processes.rank() == 0:
