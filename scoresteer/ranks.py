@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -120,16 +120,20 @@ def divide(function: Callable[[Tensor], Tensor], batches: list[Tensor]) -> list[
     return [results[k] for k in range(len(batches))]
 
 
+def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
+    """Return whether FSDP has sharded the tensor. `isinstance` would need a slow import."""
+    return hasattr(tensor, "device_mesh")
+
+
 def whole(tensor: Tensor) -> Tensor:
     """Return all of a tensor that FSDP may have sharded. Every rank must call it."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def shard_like(like: Tensor, tensor: Tensor) -> Tensor:
     """Return the part of a whole tensor that this rank holds of `like`."""
-    if not hasattr(like, "device_mesh"):
+    if not is_sharded(like):
         return tensor
     from torch.distributed.tensor import distribute_tensor  # slow to import, and only FSDP needs it
 
-    sharded = cast("DTensor", like)
-    return distribute_tensor(tensor, sharded.device_mesh, sharded.placements, src_data_rank=None)
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)

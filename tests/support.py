@@ -12,6 +12,7 @@ import sys
 import time
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import typer
 
@@ -35,6 +36,18 @@ TINY = [
     "wandb.mode=disabled",
 ]
 COMMAND = [sys.executable, "-m", "scoresteer"]
+
+
+def torchrun(ranks):
+    """Return the start of a command that runs a script, or `-m` and a module, as so many ranks."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
+def own_trainer(**options):
+    """Return a user's own Trainer, which prints and writes nothing."""
+    off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    return pl.Trainer(accelerator="cpu", **dict.fromkeys(off, False) | options)
 
 
 def cli(*arguments):
@@ -99,6 +112,15 @@ def final_state(run):
     checkpoint = checkpoints.newest_sound(run)[1]
     parts = ("step", "weights", "ema", "averages", "objective", "optimizer")
     return {part: checkpoint[part] for part in parts}
+
+
+def latest_result(run):
+    return [result for result in run.results() if result.complete][-1]
+
+
+def default_scale(model, out, *options):
+    """Return the scale that `sample` takes when it is given none."""
+    return json.loads(cli("sample", model, "--out", out, "--n", 1, "--json", *options))["scale"]
 
 
 def assert_identical(run, other):

@@ -132,7 +132,7 @@ class Checkpoints(EachStep):
             "optimizer.lr and run again."
         )
 
-    def _write(self, step: int, checkpoint: CheckpointData, finished: bool = False) -> None:
+    def _write(self, step: int, checkpoint: CheckpointData, finished: bool) -> None:
         self.divergence.new_checkpoint = step
         checkpoint["divergence"] = self.divergence.state()
         checkpoint["retention"] = self.retention.update(step)

@@ -19,7 +19,7 @@ from scoresteer.evaluation.report.page import write_report
 from scoresteer.jobs.evaluation import variants_of
 from scoresteer.models.data import open_shards
 from scoresteer.models.loading import open_on_every_rank
-from scoresteer.records.nights import Entry, history_file, read_history, write_history
+from scoresteer.records.nights import Entry, read_history, write_history
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -130,7 +130,7 @@ class Night:
         try:
             return read_history(self.run)
         except Damaged:
-            path = history_file(self.run)
+            path = self.run.nightly_history
         log.warning("%s is damaged, and is made again from the results.", path)
         written = path.stat().st_mtime
         older = [(result, better) for result, better in self._compared() if result.updated <= written]

@@ -39,7 +39,7 @@ PACKAGES = ("scoresteer", "torch", "pytorch-lightning", "torch-fidelity", "wandb
 
 def check_unchanged(run: Run, config: Config, fingerprint: str | None = None) -> None:
     """Refuse to submit a job that could not train here, or that would overwrite the user's own script."""
-    run.refuse_foreign(run.frozen, run.slurm / "job.sh")
+    run.refuse_foreign(run.frozen, run.script)
     check_trainable(run, config, fingerprint)
 
 

@@ -144,7 +144,7 @@ def _name(source: Located) -> str:
 
 def _settings(against: Located, changes: dict[str, object]) -> tuple[Judging, Data | None]:
     """Return the features to use. A run as the reference gives its own, and the settings of its data."""
-    if not (isinstance(against, Path) and Run(against).identity.exists()):
+    if not (isinstance(against, Path) and Run(against).exists()):
         return Judging.given(changes), None
     config = Run(against).describe()["config"]
     if not config["data"] or config["data"]["path"].endswith((".npz", ".npy")):
@@ -196,7 +196,7 @@ def _open_path(path: Path, size: Size | None, run_data: Data | None) -> Images:
         path = path / BATCH if (path / BATCH).exists() else path / "images"
     if any(path.glob("*.tar")):
         return _open_shards(Data(path=str(path)), size)
-    if Run(path).identity.exists():
+    if Run(path).exists():
         raise UserError(f"{path} is a run, not images. Use `evaluate`, or score what `sample` writes.")
     return ranks.leading(lambda: ImageSet(path, size))
 

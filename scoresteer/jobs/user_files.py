@@ -10,11 +10,6 @@ from scoresteer.records import contents, reward_checks
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
-# What a run may replace or delete. Other files, such as logs in slurm/, can share its folders.
-FILES = ("run.json", "config.yaml", "metrics.jsonl", "metrics.stale")
-FOLDERS = ("checkpoints", "evaluations", "nightly", reward_checks.FOLDER)
-REWARD_COPIES = ("reward.py", "predictor.pt")
-
 
 def check_folder_is_free(run: Run, config: Config) -> None:
     """Refuse to start a run in a folder where it would replace a file that we did not write."""
@@ -26,20 +21,22 @@ def check_folder_is_free(run: Run, config: Config) -> None:
 
 
 def _taken(run: Run, config: Config) -> list[Path]:
+    """Return the files that a run may replace or delete. Others, such as logs, can share its folders."""
     rewards = run.path / reward_checks.FOLDER
-    paths = [run.path / name for name in FILES]
+    folders = [run.checkpoint(0).parent, run.evaluations, run.nightly, rewards]
+    paths = [run.identity, run.config, run.metrics, run.stale_metrics]
     paths += [run.path / role.kept for role in trusted.ROLES]
-    paths += [run.path / name for name in FOLDERS if not (run.path / name).is_dir()]
+    paths += [folder for folder in folders if not folder.is_dir()]
     paths += [*run.checkpoints().values(), *rewards.glob("step-*")]
     if not contents.is_ours(run.report):  # `evaluate --out` may have been here
         paths.append(run.report)
     if not contents.is_ours(run.frozen):  # not submitted
-        paths += [run.nightly / "job.sh", run.nightly / "history.json"]
+        paths += [run.nightly_script, run.nightly_history]
         if not contents.is_ours(run.status):
             paths.append(run.status)
-    paths += [rewards / name for name in REWARD_COPIES]
-    if not _is_base(run.path / "base.pt", config):
-        paths.append(run.path / "base.pt")
+    paths += [run.path / reward_checks.CODE_COPY, run.path / reward_checks.PREDICTOR_COPY]
+    if not _is_base(run.base_copy, config):
+        paths.append(run.base_copy)
     return [path for path in paths if os.path.lexists(path)]
 
 

@@ -11,7 +11,7 @@ from scoresteer.errors import UserError
 from scoresteer.launch.slurm import commands as slurm
 from scoresteer.models.tasks import find_task
 from scoresteer.records.figures import Z95, Record
-from scoresteer.records.nights import Entry, history_file, read_history
+from scoresteer.records.nights import Entry, read_history
 from scoresteer.records.ranking import headline, own_results
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import FOLDER, Check, last_unhacked_step
@@ -120,7 +120,7 @@ def _read(run: Run) -> Overview:
         checks = Check.all_in(run.path / FOLDER)
         overview.check = checks[-1] if checks else None
         overview.last_unhacked_step = last_unhacked_step(run)
-    with overview.reading(history_file(run)):
+    with overview.reading(run.nightly_history):
         for entry in read_history(run):
             if entry.regression:
                 overview.regression = entry

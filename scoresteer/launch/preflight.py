@@ -8,8 +8,6 @@ from scoresteer import trusted
 from scoresteer.errors import UserError
 from scoresteer.jobs.resume import check_trainable
 from scoresteer.launch import processes
-from scoresteer.launch.config import build_config
-from scoresteer.launch.keys import read_keys
 from scoresteer.launch.slurm import setup_lines
 from scoresteer.models.tasks import task_of
 from scoresteer.records import contents
@@ -84,10 +82,8 @@ def _with_trusted_code(config: Config, run: Run, role: trusted.Role) -> Config:
     digest = config.value_of(role.digest_key)
     started = bool(run.checkpoints())
     earlier = _earlier_config(run)
-    is_runs_own = earlier and (earlier.value_of(role.key), earlier.value_of(role.digest_key)) == (
-        code,
-        digest,
-    )
+    pinned = earlier and (earlier.value_of(role.key), earlier.value_of(role.digest_key))
+    is_runs_own = pinned == (code, digest)
     if is_runs_own and (not trusted.parts(code)[0].exists() or trusted.digest_of(code) != digest):
         trusted.checked(code, digest, role, run.path)
         return config
@@ -99,9 +95,8 @@ def _with_trusted_code(config: Config, run: Run, role: trusted.Role) -> Config:
                 f"{code} is not the code that this run began with. To resume with that, train with "
                 f"{run.config}; for this code, choose a new --out."
             )
-        config = config.with_value(
-            role.key, earlier.value_of(role.key)
-        )  # the same code, wherever it now lies
+        # It is the same code, wherever it now lies.
+        config = config.with_value(role.key, earlier.value_of(role.key))
     elif digest not in (None, found):
         raise UserError(
             f"{code} is not the code of {role.digest_key}. Set {role.digest_key}=null to train it, or name "
@@ -114,4 +109,5 @@ def _earlier_config(run: Run) -> Config | None:
     """Return the config of the run's checkpoints, or else the one that it was submitted with."""
     if run.checkpoints():
         return Config(**run.describe()["config"])
-    return build_config(read_keys(str(run.frozen))) if contents.is_ours(run.frozen) else None
+    submitted = contents.resolved_config(run.frozen)
+    return Config.given(submitted) if submitted else None

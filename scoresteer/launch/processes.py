@@ -20,7 +20,7 @@ from scoresteer.jobs.failures import LOST_RANK
 from scoresteer.launch.slurm.commands import run_command
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
-from scoresteer.signals import STOPS
+from scoresteer.signals import STOPS, Stopped
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +33,11 @@ def rank() -> int:
     if "RANK" in os.environ:
         return int(os.environ["RANK"])
     return int(os.environ["SLURM_PROCID"]) if _srun_tasks() > 1 else 0
+
+
+def exit_status(stop: Stopped) -> int:
+    """Return 128 plus the signal on rank 0, which has work left. Launchers kill every rank once one fails."""
+    return 0 if rank() else 128 + stop.signal
 
 
 def launcher() -> str | None:

@@ -51,7 +51,7 @@ def train(config: ConfigSource, out: str | os.PathLike[str], overrides: Override
     except signals.Stopped as stop:
         if stop.signal == signal.SIGINT:
             raise KeyboardInterrupt from None
-        raise SystemExit(0 if processes.rank() else 128 + stop.signal) from None
+        raise SystemExit(processes.exit_status(stop)) from None
     return TrainedRun.read(run, result)
 
 

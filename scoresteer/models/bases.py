@@ -13,8 +13,6 @@ from scoresteer.networks.identity import base_digest
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
-COPY = "base.pt"  # in a run, where its base's checkpoint cannot be linked to
-
 
 def _kept(run: Run, step: int) -> Path:
     """Return the path of the link to a checkpoint that something was adapted from."""
@@ -55,7 +53,7 @@ def as_before(config: Config, run: Run) -> Config:
         return config
     earlier = run.describe()["config"]
     changes = {key: earlier.get(key) for key in ("base_step", "base_digest") if getattr(config, key) is None}
-    if earlier.get("base") == str(run.path / COPY):
+    if earlier.get("base") == str(run.base_copy):
         changes["base"] = earlier["base"]
     return config.model_copy(update=changes)
 
@@ -66,7 +64,7 @@ def pinned(config: Config, run: Run, base: nn.Module, origin: Run | None, step: 
         return config
     changes: dict[str, object] = {"base_digest": config.base_digest or base_digest(base)}
     if origin:
-        changes |= {"base": str(_keep(origin, step, run.path / COPY)), "base_step": step}
+        changes |= {"base": str(_keep(origin, step, run.base_copy)), "base_step": step}
     return config.model_copy(update=changes)
 
 

@@ -15,7 +15,7 @@ from scoresteer.models.tasks.task import Task
 from scoresteer.networks import checkpoints, hub
 from scoresteer.networks.imports import imports_digest
 from scoresteer.networks.weights import short_hash
-from scoresteer.records.reward_checks import FOLDER
+from scoresteer.records.reward_checks import CODE_COPY, PREDICTOR_COPY
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
@@ -24,8 +24,6 @@ from scoresteer.settings.steering import reward_parts
 REVISION = "_revision"
 IMPORTS = "reward_imports"
 PREDICTOR = "reward_checkpoint"
-CODE_COPY = f"{FOLDER}/reward.py"  # it is only compared, and never run
-PREDICTOR_COPY = f"{FOLDER}/predictor.pt"  # the predictor's own run may train on
 
 
 def hold_revisions(config: Config) -> None:
@@ -35,7 +33,7 @@ def hold_revisions(config: Config) -> None:
 
 def starting(config: Config, run: Run) -> Config:
     """Return the config with the run's own pins if it resumes. A new run keeps only the given revisions."""
-    if run.identity.exists() and run.checkpoints():
+    if run.exists() and run.checkpoints():
         pins = run.describe()["config"].get("pins", {})
     else:
         pins = {key: value for key, value in config.pins.items() if key.endswith(REVISION)}

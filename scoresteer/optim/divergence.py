@@ -1,7 +1,8 @@
 """Telling a run that has diverged from one that is noisy or has a passing spike."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import cast
 
 import numpy as np
 
@@ -83,14 +84,4 @@ class Divergence:
 
     def state(self) -> SavedDivergence:
         """Return the fields as plain values, for a checkpoint."""
-        return SavedDivergence(
-            window=list(self.window),
-            lowest_median=self.lowest_median,
-            lowest_level=self.lowest_level,
-            median=self.median,
-            high_since=self.high_since,
-            calm=self.calm,
-            good_checkpoint=self.good_checkpoint,
-            new_checkpoint=self.new_checkpoint,
-            skipping=self.skipping,
-        )
+        return cast(SavedDivergence, asdict(self))

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from scoresteer import ranks
-from scoresteer.optim.norms import is_sharded
 from scoresteer.settings.training import Optimizer
 
 BUCKET = 2**26  # weights that are gathered and orthogonalised at a time, which bounds the memory for it
@@ -78,7 +77,7 @@ def _by_kind(
             bucket=weights_so_far // BUCKET if matrix else 0,
             weight_decay=settings.weight_decay if p.ndim > 1 else 0.0,
             lr_multiplier=lr_multipliers.get(p, 1.0),
-            sharded=is_sharded(p),
+            sharded=ranks.is_sharded(p),
         )
         groups[kind].append(p)
     return groups

@@ -8,15 +8,11 @@ from torch import Tensor, nn
 from scoresteer import ranks
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
 def _by_layout(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """Return the sharded tensors and the whole ones apart, since no foreach operation takes both."""
     groups: dict[bool, list[Tensor]] = {}
     for tensor in tensors:
-        groups.setdefault(is_sharded(tensor), []).append(tensor)
+        groups.setdefault(ranks.is_sharded(tensor), []).append(tensor)
     return list(groups.values())
 
 

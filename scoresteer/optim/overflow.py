@@ -63,9 +63,8 @@ class Journal:
     def read(self) -> list[Step]:
         """Return the `unread` steps on rank 0, and elsewhere none. Every rank must call it."""
         numbers = self.unread
-        own_skips = torch.tensor([int(self.skips.get(number, False)) for number in numbers])
-        skips = ranks.reduce(own_skips, largest=True).bool().tolist()
-        gathered = ranks.gather({number: self._take_values(number) for number in numbers})
+        skips = ranks.reduce(self._skips_of(numbers), largest=True).bool().tolist()
+        gathered = ranks.gather(self._take_values())
         self.skips = {}
         self.recent.extend(skips)
         if not gathered:
@@ -77,9 +76,19 @@ class Journal:
         _warn([step for step in steps if step.skipped])
         return steps
 
-    def _take_values(self, step: int) -> dict[int, np.ndarray]:
-        """Return the step's parts as arrays, which the ranks exchange far sooner than tensors."""
-        return {part: values.cpu().numpy() for part, values in self.values.pop(step).items()}
+    def _skips_of(self, steps: list[int]) -> Tensor:
+        """Return 1 for each step that was skipped, and 0 for the others, in one copy from the device."""
+        known = torch.stack(list(self.skips.values())).tolist() if self.skips else []
+        by_step = dict(zip(self.skips, known, strict=True))
+        return torch.tensor([int(by_step.get(step, False)) for step in steps])
+
+    def _take_values(self) -> dict[int, dict[int, np.ndarray]]:
+        """Return the values as arrays, which the ranks exchange far sooner, in one copy from the device."""
+        held = [values for parts in self.values.values() for values in parts.values()]
+        on_host = iter(torch.cat(held).cpu().split([len(values) for values in held]))
+        taken = {step: {part: next(on_host).numpy() for part in parts} for step, parts in self.values.items()}
+        self.values = {}
+        return taken
 
     def hopeless(self, finished: bool) -> bool:
         """Return whether too many updates are skipped for single samples to be the cause."""

@@ -25,7 +25,13 @@ STATUS_TYPES: dict[str, type | UnionType] = {
 }
 LARGEST_CONFIG = 2**20  # bytes
 # Text by which the pages and scripts that we write are known.
-SIGNS = {"report.html": "· scoresteer</title>", "job.sh": 'scoresteer train "$run/slurm/config.yaml"'}
+SETUP_HEADER = "# Written by scoresteer.\n"
+SIGNS = {
+    "report.html": "· scoresteer</title>",
+    "slurm/job.sh": 'scoresteer train "$run/slurm/config.yaml"',
+    "slurm/setup.yaml": SETUP_HEADER,
+    "nightly/job.sh": "-m scoresteer nightly",
+}
 
 
 def read(path: Path) -> bytes:
@@ -82,9 +88,10 @@ def status(folder: Path) -> Status:
 
 
 def is_ours(path: Path) -> bool:
-    """Return whether a report.html, job.sh, status.json or config.yaml is one that we wrote."""
-    if path.name in SIGNS:
-        return SIGNS[path.name].encode() in read(path)
+    """Return whether a status.json, a config.yaml or a file in `SIGNS` is one that we wrote."""
+    for pattern, sign in SIGNS.items():
+        if path.match(pattern):
+            return sign.encode() in read(path)
     if path.name == "status.json":
         return "job" in status(path.parent)
     return path.name == "config.yaml" and resolved_config(path) is not None

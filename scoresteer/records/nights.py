@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Self
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -66,13 +65,9 @@ class Entry(Record):
         return line
 
 
-def history_file(run: Run) -> Path:
-    return run.nightly / "history.json"
-
-
 def read_history(run: Run) -> list[Entry]:
     """Return the entries in the order in which they were made."""
-    path = history_file(run)
+    path = run.nightly_history
     try:
         return TypeAdapter(list[Entry]).validate_json(path.read_bytes()) if path.exists() else []
     except ValidationError:
@@ -80,4 +75,4 @@ def read_history(run: Run) -> list[Entry]:
 
 
 def write_history(run: Run, entries: Sequence[Entry]) -> None:
-    write_json(history_file(run), [entry.model_dump() for entry in entries])
+    write_json(run.nightly_history, [entry.model_dump() for entry in entries])

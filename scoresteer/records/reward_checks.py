@@ -14,6 +14,8 @@ from scoresteer.records.run import Run, check_version
 log = logging.getLogger(__name__)
 
 FOLDER = "rewards"  # within a run
+CODE_COPY = f"{FOLDER}/reward.py"  # it is only compared, and never run
+PREDICTOR_COPY = f"{FOLDER}/predictor.pt"  # the predictor's own run may train on
 LEAST_DIVERSITY = 0.5  # as a share of the base's
 MOST_AGREEMENT_LOST = 0.1
 MOST_DRIFT = 1.0  # the growth of the distance, in units of the base's diversity

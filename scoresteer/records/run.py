@@ -59,11 +59,8 @@ class Run:
 
     @property
     def identity(self) -> Path:
-        """run.json, which makes the folder a run. If a run has lost it, it is made again here."""
-        path = self.path / "run.json"
-        if not path.exists():
-            self._recover(path)
-        return path
+        """run.json, which makes the folder a run."""
+        return self.path / "run.json"
 
     @property
     def config(self) -> Path:
@@ -76,6 +73,10 @@ class Run:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def stale_metrics(self) -> Path:
+        return self.path / "metrics.stale"
 
     @property
     def report(self) -> Path:
@@ -98,6 +99,28 @@ class Run:
     def nightly(self) -> Path:
         return self.path / "nightly"
 
+    @property
+    def script(self) -> Path:
+        return self.slurm / "job.sh"
+
+    @property
+    def setup(self) -> Path:
+        """The user's setup lines, which only they may read."""
+        return self.slurm / "setup.yaml"
+
+    @property
+    def nightly_script(self) -> Path:
+        return self.nightly / "job.sh"
+
+    @property
+    def nightly_history(self) -> Path:
+        return self.nightly / "history.json"
+
+    @property
+    def base_copy(self) -> Path:
+        """The base's checkpoint, where it cannot be linked to."""
+        return self.path / "base.pt"
+
     def describe(self) -> Identity:
         """Return the contents of run.json, which is made again if it is damaged or missing."""
         identity = self._described()
@@ -111,7 +134,7 @@ class Run:
         return self._described() is not None
 
     def _described(self) -> Identity | None:
-        path = self.path / "run.json"
+        path = self.identity
         stored = contents.json_object(path)
         version = stored.get("format_version")
         if isinstance(version, int) and "id" in stored:
@@ -138,10 +161,11 @@ class Run:
             if not before or copies.is_copy(self.path, before):
                 identity["id"] = secrets.token_hex(4)
             if identity != before:
-                write_json(self.path / "run.json", identity)
+                write_json(self.identity, identity)
         return identity
 
-    def refuse_foreign(self, *paths: Path) -> None:
+    @staticmethod
+    def refuse_foreign(*paths: Path) -> None:
         """Refuse if one of these files, which a command is about to write, is the user's own.
 
         Ours are known by their contents, so the check also serves a folder that is no run.
@@ -195,8 +219,7 @@ class Run:
             else:
                 cut.append(line.rstrip(b"\n") + b"\n")
         if cut:
-            stale = self.metrics.with_suffix(".stale")
-            write_bytes(stale, contents.read(stale) + b"".join(cut))
+            write_bytes(self.stale_metrics, contents.read(self.stale_metrics) + b"".join(cut))
         write_bytes(self.metrics, b"".join(kept))
 
     @contextmanager
@@ -247,17 +270,13 @@ class Run:
         """Set these keys of status.json."""
         write_json(self.status, self.read_status() | values)
 
-    def latest_result(self) -> Result | None:
-        complete = [result for result in self.results() if result.complete]
-        return complete[-1] if complete else None
-
 
 def find_runs(paths: Sequence[Path]) -> list[Run]:
     """Return the runs at these paths, started or only submitted. A sweep's folder stands for its members."""
     runs = []
     for path in paths:
         candidates = [Run(folder) for folder in (path, *sorted(path.glob("*/")))]
-        found = [run for run in candidates if run.identity.exists() or run.frozen.exists()]
+        found = [run for run in candidates if run.identity.exists() or run.frozen.exists() or run.exists()]
         if not found:
             Run(path).describe()  # raises, with the reason
         runs += found

@@ -15,7 +15,7 @@ from scoresteer.networks.identity import base_digest
 from scoresteer.networks.weights import digest, trained_state
 from scoresteer.records.run import Run
 from tests.adapters.helpers import TASKS, adapt, adapt_arguments, assert_names_no_path, inputs
-from tests.support import assert_identical, cli, spawn, train
+from tests.support import assert_identical, cli, own_trainer, spawn, train
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,6 @@ def test_a_resumed_run_is_identical_and_holds_only_the_adapter(task, runs, tmp_p
 
 
 def test_training_leaves_the_base_bit_identical(pipelines, captioned, clip):
-    import pytorch_lightning as pl
 
     base = ss.load(pipelines / "ddpm", device="cpu")
     base.network.conv_norm_out = torch.nn.BatchNorm2d(8)
@@ -62,8 +61,7 @@ def test_training_leaves_the_base_bit_identical(pipelines, captioned, clip):
     ).train()
     before, trained = {k: v.clone() for k, v in model.state_dict().items()}, trained_state(model)
     frozen = digest(base.state_dict())
-    silent = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    pl.Trainer(accelerator="cpu", max_steps=4, **silent).fit(ss.Adaptation(model), data)
+    own_trainer(max_steps=4).fit(ss.Adaptation(model), data)
     changed = {name for name, value in model.state_dict().items() if not torch.equal(value, before[name])}
     assert digest(base.state_dict()) == frozen
     assert all(name.startswith("adapters.") or ".lora_" in name for name in changed)

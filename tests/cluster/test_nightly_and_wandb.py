@@ -12,7 +12,7 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.jobs.nightly import regression
 from scoresteer.launch.cli.dashboard import workspace
 from scoresteer.networks import checkpoints
-from tests.support import assert_identical, cli, train, wandb_records
+from tests.support import assert_identical, cli, latest_result, train, wandb_records
 
 
 def night(run):
@@ -51,7 +51,7 @@ def test_a_bad_checkpoint_costs_no_other_its_score_and_a_pruned_best_comes_back(
 
 def test_a_regression_must_exceed_the_noise(tiny_run):
     def result(distance):
-        original = tiny_run.latest_result()
+        original = latest_result(tiny_run)
         return original.model_copy(
             update={"cells": [original.best.model_copy(update={"distance": distance, "distance_error": 1})]}
         )

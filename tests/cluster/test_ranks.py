@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 import torch
@@ -18,11 +17,10 @@ from tests.support import (
     curve,
     final_state,
     spawn,
+    torchrun,
     train,
     train_arguments,
 )
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--master-port=29371"]
 
 
 def figures(run):
@@ -50,7 +48,7 @@ def test_two_ranks_equal_one_and_the_run_moves_to_one_and_to_four(tiny_shards, t
     spawn(*train_arguments(tiny_shards, run.path, "trainer.devices=2", "checkpoint.keep=9"))
     assert_same_job(run, tiny_run)
     train(tiny_shards, rewound(run, 4).path, "checkpoint.keep=9")
-    launcher = [*TORCHRUN, "--nproc-per-node=4", "-m", "scoresteer"]
+    launcher = [*torchrun(4), "-m", "scoresteer"]
     done = spawn(*train_arguments(tiny_shards, rewound(run, 8).path), launcher=launcher)
     assert "Resuming from step 8" in done.stderr and done.stdout.count("← best") == 1
     assert_same_job(run, tiny_run)

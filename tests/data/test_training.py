@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import LightningModule
 
 from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from tests.data.helpers import batches, numbered, numbers
+from tests.support import own_trainer
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,10 +42,7 @@ class Recorder(LightningModule):
 
 
 def trainer(**options):
-    quiet = dict.fromkeys(
-        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-    )
-    return Trainer(accelerator="cpu", num_sanity_val_steps=0, accumulate_grad_batches=2, **quiet, **options)
+    return own_trainer(num_sanity_val_steps=0, accumulate_grad_batches=2, **options)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import scoresteer as ss
 from scoresteer.records.result import Result
-from tests.support import cli, files_of, run_as_two_ranks, spawn
+from tests.support import cli, files_of, latest_result, run_as_two_ranks, spawn, torchrun
 
 TINY = {"n": 13, "steps": 2, "scales": [1, 3], "features": "classifier"}
 
@@ -26,8 +26,8 @@ def test_a_model_in_memory_scores_as_its_run_and_leaves_nothing(tiny_run, tiny_s
     model = ss.load(tiny_run.path).train()
     for data in (tiny_shards, ss.ShardDataModule(tiny_shards)):
         result = ss.evaluate(model, data=data, **TINY)
-        assert result.protocol == tiny_run.latest_result().protocol
-        assert distances(result) == pytest.approx(distances(tiny_run.latest_result()), rel=1e-4)
+        assert result.protocol == latest_result(tiny_run).protocol
+        assert distances(result) == pytest.approx(distances(latest_result(tiny_run)), rel=1e-4)
     assert result.report is None and not list(tmp_path.iterdir()) and files_of(tiny_run.path) == before
     assert all(part.training for part in model.modules())
 
@@ -65,7 +65,7 @@ def test_wrong_arguments_are_refused(tiny_run, arguments, message):
 
 
 def test_a_result_shows_in_a_notebook(tiny_run):
-    result = tiny_run.latest_result()
+    result = latest_result(tiny_run)
     page = result._repr_html_()
     assert f"{result.best.distance:.2f}"[:-1] in page and page.count("data:image/svg") == 1
     assert len(repr(result)) < 120 and f"scale {result.best.name}" in repr(result) == str(result)
@@ -128,11 +128,10 @@ pathlib.Path(f"{{dist.get_rank()}}.json").write_text(result.model_dump_json())
 dist.destroy_process_group()
 """
     (tmp_path / "both.py").write_text(code)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    spawn("--nproc-per-node=2", "both.py", launcher=torchrun, cwd=tmp_path)
+    spawn("both.py", launcher=torchrun(2), cwd=tmp_path)
     first, second = (Result.read(tmp_path / f"{rank}.json") for rank in range(2))
     assert first == second
-    assert distances(first) == pytest.approx(distances(tiny_run.latest_result()), rel=1e-3)
+    assert distances(first) == pytest.approx(distances(latest_result(tiny_run)), rel=1e-3)
 
 
 LEAVING = """

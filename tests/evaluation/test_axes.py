@@ -19,7 +19,7 @@ from scoresteer.records.display.words import verdict
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep
-from tests.support import cli, train
+from tests.support import cli, latest_result, train
 
 
 def evaluate(run, *options):
@@ -86,7 +86,7 @@ def test_each_cell_equals_a_grid_of_its_own_and_sample_takes_the_winner(run_copy
 
 def test_a_later_grid_moves_sample_only_by_beating_what_it_used(tiny_run):
     opened = open_model(tiny_run.path, None, torch.device("cpu"))
-    sweep, first = opened.sweep(opened.config.evaluation), tiny_run.latest_result()
+    sweep, first = opened.sweep(opened.config.evaluation), latest_result(tiny_run)
 
     def choice(margin, n=13, **fixed):
         changes = {"scale": 7, "steps": 9, "ema": 0.15, "distance": first.best.distance + margin}
@@ -106,7 +106,7 @@ def test_a_later_grid_moves_sample_only_by_beating_what_it_used(tiny_run):
 
 def test_training_scores_the_averages_that_its_checkpoints_hold(tiny_shards, tmp_path):
     run = train(tiny_shards, tmp_path / "run", "trainer.max_steps=4", "evaluation.ema_lengths=all")
-    during, after = run.latest_result(), evaluate(run, "--out", tmp_path / "again")
+    during, after = latest_result(run), evaluate(run, "--out", tmp_path / "again")
     assert {cell.ema for cell in during.cells} == {0.02, 0.05, 0.15}
     assert [c.distance for c in after.cells] == pytest.approx([c.distance for c in during.cells], rel=1e-4)
     with pytest.raises(ss.UserError, match=r"no EMA of length 0\.1"):

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
 from PIL import Image
 
@@ -12,7 +11,7 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep
-from tests.support import CLASSES, cli, train
+from tests.support import CLASSES, cli, latest_result, own_trainer, train
 
 SETTINGS = Evaluation(features="classifier", n=72, scales=[0, 1], batch_size=16)
 
@@ -61,8 +60,8 @@ def test_evaluate_agrees_with_the_callback_at_any_batch_size(tiny_run, tmp_path)
     result = Result(
         **json.loads(cli("evaluate", tiny_run.path, "--out", tmp_path, "--batch-size", 5, "--json"))
     )
-    assert result.protocol == tiny_run.latest_result().protocol and "scale - 1" in result.convention
-    assert figures(result) == pytest.approx(figures(tiny_run.latest_result()), rel=1e-4)
+    assert result.protocol == latest_result(tiny_run).protocol and "scale - 1" in result.convention
+    assert figures(result) == pytest.approx(figures(latest_result(tiny_run)), rel=1e-4)
 
 
 def test_an_export_is_scored_against_the_data_that_is_given(tiny_shards, tiny_run, tmp_path):
@@ -72,13 +71,13 @@ def test_an_export_is_scored_against_the_data_that_is_given(tiny_shards, tiny_ru
     result = Result(
         **json.loads(cli("evaluate", tmp_path / "export", "--out", tmp_path, "--data", tiny_shards, "--json"))
     )
-    assert figures(result) == pytest.approx(figures(tiny_run.latest_result()), rel=1e-4)
+    assert figures(result) == pytest.approx(figures(latest_result(tiny_run)), rel=1e-4)
 
 
 def test_only_inception_figures_are_called_fid(run_copy):
     table = cli("evaluate", run_copy.path, "--scales", "1,2")
     assert "classifier distance" in table and "← best" in table and "FID" not in table
-    assert [cell.scale for cell in run_copy.latest_result().cells] == [1, 2, 3]
+    assert [cell.scale for cell in latest_result(run_copy).cells] == [1, 2, 3]
 
 
 def test_missing_features_stop_the_job_before_it_trains(tiny_shards, tmp_path):
@@ -96,15 +95,14 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tiny_run):
     page = tiny_run.report.read_text()
     assert "&lt;b&gt;red&lt;/b&gt;" in page and "<b>" not in page
     assert page.count("<img") == page.count('src="data:image/') == 7  # five plots, two sheets
-    assert f"the best scale is {tiny_run.latest_result().best.scale:g}" in page
+    assert f"the best scale is {latest_result(tiny_run).best.scale:g}" in page
 
 
 def test_data_module_and_callback_under_a_trainer_of_ones_own(tiny_shards, tmp_path):
     def fit(**classes):
         network = ss.networks.UNet((3, 8, 12), widths=[16], blocks=1, label=3)
         callback = ss.GuidanceGrid(tmp_path, features="classifier", n=6, steps=1, scales=[1, 2], every=2)
-        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = pl.Trainer(accelerator="cpu", max_steps=3, callbacks=[callback], **options)
+        trainer = own_trainer(max_steps=3, callbacks=[callback])
         trainer.fit(ss.ConditionalDSM(ss.NetworkDenoiser(network, (3, 8, 12), **classes)), datamodule=data)
 
     data = ss.ShardDataModule(tiny_shards, batch_size=4)

@@ -26,7 +26,7 @@ from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.job import Wandb
 from scoresteer.steering import CFG
 from tests.evaluation.test_intervals import CENTRES, COVARIANCE, LABELS, WIDTH, N, draw
-from tests.support import cli
+from tests.support import cli, latest_result
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "guidance_rule.py"
 RULE = f"{EXAMPLE}:FadingCFG"
@@ -57,7 +57,7 @@ def test_methods_share_their_noise_and_labels(compared):
 
 
 def test_a_method_has_the_cells_and_the_protocol_of_a_grid_of_its_own(compared, tiny_run):
-    alone = tiny_run.latest_result()
+    alone = latest_result(tiny_run)
     part = compared.of_method("cfg")
     assert part.protocol.key == alone.protocol.key != compared.protocol.key
     assert part.cells[0].distance == pytest.approx(alone.cells[0].distance, rel=1e-4)
@@ -80,7 +80,7 @@ def test_the_command_compares_reuses_and_extends_and_sample_finds_each_method(ru
 
 
 def test_a_comparison_does_not_displace_the_runs_headline(run_copy):
-    before = run_copy.latest_result()
+    before = latest_result(run_copy)
     ss.evaluate(run_copy.path, methods=["cfg", doubled], scales=[2])
     assert (
         headline(own_results(run_copy), Evaluation(**run_copy.describe()["config"]["evaluation"])) == before

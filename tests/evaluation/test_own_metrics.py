@@ -16,7 +16,7 @@ from scoresteer.records.display.words import caption, verdict
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
 from scoresteer.settings.job import Checkpoint
-from tests.support import cli, run_as_two_ranks, spawn
+from tests.support import cli, own_trainer, run_as_two_ranks, spawn
 
 KINDS = {
     "distance": "FrechetDistance",
@@ -113,7 +113,7 @@ def test_our_metrics_are_logged_by_lightning_and_stay_out_of_checkpoints(tiny_sh
             self.log_dict(self.metrics)
 
     module = Module()
-    trainer = pl.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    trainer = own_trainer()
     expected = ss.score(pixels // 2, data, features="classifier")
     for _ in range(2):
         [logged] = trainer.validate(module, DataLoader(pixels, 20), verbose=False)
@@ -217,8 +217,7 @@ def test_another_ranking_changes_nothing_about_the_run(run_copy, tmp_path):
 def test_the_callback_ranks_by_a_metric(tiny_run, tiny_shards, tmp_path):
     options = {"features": "classifier", "n": 6, "steps": 1, "scales": [1, 2]}
     callback = ss.GuidanceGrid(tmp_path, metrics=[contrast], rank_by="contrast", **options)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = pl.Trainer(accelerator="cpu", max_steps=1, callbacks=[callback], **quiet)
+    trainer = own_trainer(max_steps=1, callbacks=[callback])
     module = ss.ConditionalDSM(ss.load(tiny_run.path).train().requires_grad_())
     trainer.fit(module, datamodule=ss.ShardDataModule(tiny_shards, batch_size=4))
     highest = max(cell.metrics["contrast"] for cell in callback.result.cells)

@@ -17,15 +17,11 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.records.figures import Scores
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep, guided_by
-from tests.support import CLASSES, COMMAND, cli, spawn, train
+from tests.support import CLASSES, COMMAND, cli, default_scale, spawn, train
 
 
 def evaluate(*arguments):
     return json.loads(cli("evaluate", *arguments, "--json"))
-
-
-def default_scale(model, out, *options):
-    return json.loads(cli("sample", model, "--out", out, "--n", 1, "--json", *options))["scale"]
 
 
 def distances(result):

@@ -11,7 +11,7 @@ from scoresteer.datamodules.image_set import ImageSet
 from scoresteer.evaluation.features import Features
 from scoresteer.pixels import to_pixels
 from scoresteer.records.figures import Scored
-from tests.support import cli, spawn
+from tests.support import cli, latest_result, spawn
 
 
 def score(*arguments):
@@ -53,7 +53,7 @@ def colours(monkeypatch):
 
 
 def test_score_agrees_with_the_callback_on_what_sample_writes(tiny_shards, tiny_run, tmp_path):
-    result = tiny_run.latest_result()
+    result = latest_result(tiny_run)
     cli("sample", tiny_run.path, "--out", tmp_path / "png", "--n", 13)
     cli("sample", tiny_run.path, "--out", tmp_path / "npz", "--n", 13, "--npz")
     for images in ("png", "png/images", "npz/samples.npz"):

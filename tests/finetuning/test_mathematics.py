@@ -14,6 +14,7 @@ from scoresteer.lightning_modules.ddpo import advantages, log_ratio
 from scoresteer.lightning_modules.finetuning import Visit
 from scoresteer.records.reward_checks import Check
 from scoresteer.steering.paths import divergence, precisions, pull_back, roll_out
+from tests.support import own_trainer
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Found .* in eval mode", "ignore:Total length of", "ignore:Be aware that"
@@ -37,10 +38,7 @@ class Normal(ss.Denoiser):
 
 
 def fit(module, steps, batch_size=16, words=(), resume=None, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = pl.Trainer(
-        max_steps=steps, accelerator="cpu", **{"enable_checkpointing": False} | quiet | options
-    )
+    trainer = own_trainer(max_steps=steps, **options)
     trainer.fit(module, ss.Prompts(list(words), batch_size), ckpt_path=resume)
     return module
 

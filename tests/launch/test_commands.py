@@ -15,7 +15,7 @@ from scoresteer.launch.keys import read_keys
 from scoresteer.pixels import to_pixels
 from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
-from tests.support import cli, spawn, train, train_arguments
+from tests.support import cli, default_scale, latest_result, spawn, train, train_arguments
 
 
 @pytest.mark.parametrize(
@@ -140,14 +140,11 @@ def test_sample_writes_what_python_returns(tiny_run, tmp_path):
 
 
 def test_sample_takes_the_best_scale(run_copy, tmp_path):
-    def default_scale(out):
-        return json.loads(cli("sample", run_copy.path, "--out", tmp_path / out, "--n", 1, "--json"))["scale"]
-
-    assert default_scale("a") == run_copy.latest_result().best.scale == 3
+    assert default_scale(run_copy.path, tmp_path / "a") == latest_result(run_copy).best.scale == 3
     cli("evaluate", run_copy.path, "--scales", "1.25", "--n", 14)
-    assert default_scale("b") == 3  # nothing has shown that 1.25 is better
+    assert default_scale(run_copy.path, tmp_path / "b") == 3  # nothing has shown that 1.25 is better
     wider = json.loads(cli("evaluate", run_copy.path, "--scales", "3,5,8", "--n", 15, "--json"))
-    assert default_scale("c") == wider["best_scale"] != 3
+    assert default_scale(run_copy.path, tmp_path / "c") == wider["best_scale"] != 3
 
 
 @pytest.mark.parametrize(
@@ -170,7 +167,7 @@ def test_bad_sample_options(tiny_run, tmp_path, options, message):
 @pytest.mark.parametrize("override", ["data.conditions=[]", "loss.condition_dropout=0"])
 def test_no_guidance_without_both_branches(tiny_shards, tmp_path, override):
     run = train(tiny_shards, tmp_path / "run", override, "trainer.max_steps=2")
-    assert [cell.scale for cell in run.latest_result().cells] == [1]
+    assert [cell.scale for cell in latest_result(run).cells] == [1]
     with pytest.raises(ss.UserError, match="condition dropout"):
         cli("sample", run.path, "--out", tmp_path / "out", "--scale", 2)
 
@@ -183,7 +180,7 @@ def test_a_missing_model(tmp_path):
 def test_status(run_copy):
     status = json.loads(cli("status", run_copy.path, "--json"))
     assert (status["state"], status["step"], status["last_checkpoint"]) == ("finished", 12, 12)
-    assert status["best"]["scale"] == run_copy.latest_result().best.scale and status["images_per_second"] > 0
+    assert status["best"]["scale"] == latest_result(run_copy).best.scale and status["images_per_second"] > 0
     run_copy.update_status(state="running", seconds_left=90)
     with run_copy.locked("train"):
         assert "0:01:30" in cli("status", run_copy.path)
@@ -191,7 +188,7 @@ def test_status(run_copy):
 
 
 def test_status_ranks_the_runs_that_can_be_compared(tiny_run, tmp_path):
-    result = tiny_run.latest_result()
+    result = latest_result(tiny_run)
     for name, shift, seed in [("worse", 5, 0), ("better", -5, 0), ("apart", -9, 1)]:
         shutil.copytree(tiny_run.path, tmp_path / name, ignore=shutil.ignore_patterns("step-*"))
         other = result.model_copy(deep=True)

@@ -5,18 +5,25 @@ import linecache
 import os
 import shutil
 import signal
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch import nn
 
 import scoresteer as ss
 from scoresteer.records.run import Run
-from tests.support import CLASSES, TINY, assert_equal_to_rounding, assert_identical, cli, spawn
+from tests.support import (
+    CLASSES,
+    TINY,
+    assert_equal_to_rounding,
+    assert_identical,
+    cli,
+    own_trainer,
+    spawn,
+    torchrun,
+)
 
 WIDTH = 16
 
@@ -38,8 +45,7 @@ def keys(shards, **changes):
 
 
 def fit(module, data, steps=3):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    pl.Trainer(accelerator="cpu", max_steps=steps, **quiet).fit(module, data)
+    own_trainer(max_steps=steps).fit(module, data)
     return module.averaged()
 
 
@@ -96,8 +102,7 @@ def test_a_script_under_torchrun_shares_its_work(tiny_shards, tiny_run, tmp_path
         "    ss.train('demo', sys.argv[1], sys.argv[2:])\n"
         "    assert ss.nightly(sys.argv[1]).entries\n"
     )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "script.py"]
+    launcher = [*torchrun(2), tmp_path / "script.py"]
     spawn(tmp_path / "run", f"data.path={tiny_shards}", *TINY, launcher=launcher)
     assert_equal_to_rounding(Run(tmp_path / "run"), tiny_run)
 

@@ -10,7 +10,7 @@ import torch
 import scoresteer as ss
 from scoresteer.datamodules.samples.images import read_image
 from scoresteer.records.run import Run
-from tests.support import CLASSES, TINY, assert_identical, cli, curve, tiny_vae, train
+from tests.support import CLASSES, TINY, assert_identical, cli, curve, latest_result, tiny_vae, train
 
 pytestmark = pytest.mark.xdist_group("guides")  # one worker, so that the guides are trained once
 REWARDS = """
@@ -98,7 +98,7 @@ def test_every_method_steers(parts, tmp_path, line):
 
 def test_h_for_some_classes_is_judged_on_those(parts, tmp_path):
     keys = f"reward={parts.predictor}", "h.labels=[blue]", "trainer.max_steps=2"
-    assert train_guide("learned-h", parts.base, tmp_path, *keys).latest_result().rows == ["blue"]
+    assert latest_result(train_guide("learned-h", parts.base, tmp_path, *keys)).rows == ["blue"]
 
 
 def test_sample_reports_what_smc_learned(parts, tmp_path):
@@ -164,7 +164,7 @@ def test_the_grid_runs_while_a_guide_trains_and_its_export_samples(parts, tmp_pa
     assert sorted((r.step, r.protocol.method["name"]) for r in run.results()) == [(30, method), (60, method)]
     cli("export", run.path, "--out", tmp_path / "export")
     images, summary = draw(tmp_path / "export", tmp_path / "out", "--label", "blue")
-    assert summary["scale"] == run.latest_result().best.scale
+    assert summary["scale"] == latest_result(run).best.scale
     torch.testing.assert_close(images, draw(run.path, tmp_path / "again", "--label", "blue")[0])
 
 

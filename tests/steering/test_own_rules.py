@@ -18,7 +18,7 @@ from scoresteer.settings.steering import METHODS
 from scoresteer.steering import CFG
 from scoresteer.steering.apg import APG
 from scoresteer.steering.methods import registered
-from tests.support import cli, files_of, spawn, train
+from tests.support import cli, files_of, latest_result, spawn, train
 
 CPU = torch.device("cpu")
 MANUAL = Path(__file__).parents[2] / "docs/steering.md"
@@ -176,7 +176,7 @@ def test_a_file_rule_takes_options_and_the_interval_on_one_rank_or_two(tiny_run,
 
 
 def test_an_edited_rule_is_scored_again_and_its_results_run_no_code(run_copy, rules, tmp_path):
-    headline = run_copy.latest_result().protocol
+    headline = latest_result(run_copy).protocol
 
     def distance():
         line = (

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader
 
 import scoresteer as ss
@@ -11,6 +10,7 @@ from scoresteer.lightning_modules.learned_h import LearnedH
 from scoresteer.lightning_modules.predictors import CleanPredictor, NoisyClassifier, classification
 from scoresteer.networks.predictor import Encoder, LogH, Predictor
 from tests.steering.problems import mixture, problems
+from tests.support import own_trainer
 
 TOY, OPTIONS = mixture(2), {"optimizer": {"lr": 0.01}}
 TIMES = {"mean": 0.3, "std": 1.2}
@@ -24,10 +24,7 @@ def small(outputs):
 def fit(module, steps, target=lambda x, label: label):
     x, label = TOY.draw(steps * 512)
     batches = DataLoader(list(zip(x.split(512), target(x, label).split(512), strict=True)), batch_size=None)
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
-    Trainer(max_steps=steps, accelerator="cpu", **quiet).fit(module, batches)
+    own_trainer(max_steps=steps).fit(module, batches)
     return module.averaged()
 
 

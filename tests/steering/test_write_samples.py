@@ -8,7 +8,7 @@ import torch
 
 import scoresteer as ss
 from scoresteer.jobs.sample_conditions import as_vector_words
-from tests.support import CLASSES, cli, files_of
+from tests.support import CLASSES, cli, files_of, latest_result
 
 KEYS = "model step scale convention n steps sampler interval seed method ema cell labels conditions"
 
@@ -18,7 +18,7 @@ def test_it_writes_what_the_command_writes(tiny_run, tmp_path):
     samples = ss.write_samples(tiny_run.path, tmp_path / "function", n=3, label="blue", seed=5)
     assert files_of(tmp_path / "function") == files_of(tmp_path / "command")
     assert list(json.loads((samples.folder / "samples.json").read_text())) == KEYS.split()
-    assert samples.scale == tiny_run.latest_result().best.scale
+    assert samples.scale == latest_result(tiny_run).best.scale
     assert [path.name for path in samples.images] == ["000000.png", "000001.png", "000002.png"]
     assert samples._repr_png_() == (tmp_path / "function/sheet.png").read_bytes()
 

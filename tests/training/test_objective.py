@@ -1,7 +1,6 @@
 import copy
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -14,6 +13,7 @@ from scoresteer.optim.ema import EMA, exponent
 from scoresteer.optim.muon import Muon, hidden_matrices, orthogonalise
 from scoresteer.optim.schedule import learning_rate
 from scoresteer.settings.training import Optimizer
+from tests.support import own_trainer
 
 
 class MLP(nn.Module):
@@ -26,16 +26,6 @@ class MLP(nn.Module):
 
     def forward(self, x, u, condition):
         return self.body(self.stem(x) + self.embedding(u, condition))
-
-
-def own_trainer(**options):
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return pl.Trainer(accelerator="cpu", **quiet | options)
 
 
 def batches(*tensors, size):

@@ -11,21 +11,13 @@ import torch
 import scoresteer as ss
 from scoresteer import signals
 from scoresteer.diffusion import Randomness
-from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
-from tests.support import cli, curve, during_step, spawn, train, train_arguments
+from tests.support import cli, curve, during_step, final_state, latest_result, spawn, train, train_arguments
 from tests.training.test_objective import MLP, batches, own_trainer
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "auxiliary_loss.py"
 TASK = [f"task={EXAMPLE}:Thumbnail", "objective.weight=0.5"]
 JOB = [*TASK, "evaluation.every=0", "trainer.max_steps=8"]
-
-
-def state(run):
-    checkpoint = checkpoints.newest_sound(run)[1]
-    return {
-        part: checkpoint[part] for part in ("step", "weights", "ema", "averages", "optimizer", "objective")
-    }
 
 
 def stopped(shards, out, *overrides):
@@ -54,15 +46,15 @@ def test_the_example_is_short_and_its_figures_are_logged(whole):
 def test_stopped_resumed_scored_and_exported(whole, tiny_shards, tiny_run, tmp_path, monkeypatch, capsys):
     run = stopped(tiny_shards, tmp_path / "run", *JOB)
     train(tiny_shards, run.path, *JOB)
-    assert state(run)["objective"].keys() == {"projector.weight", "projector.bias"}
-    assert len(state(run)["averages"]) == 2
-    torch.testing.assert_close(state(run), state(whole), rtol=0, atol=0)
+    assert final_state(run)["objective"].keys() == {"projector.weight", "projector.bias"}
+    assert len(final_state(run)["averages"]) == 2
+    torch.testing.assert_close(final_state(run), final_state(whole), rtol=0, atol=0)
     [line] = [line for line in capsys.readouterr().err.splitlines() if "100% step 8" in line]
     assert "· denoising " in line and "· thumbnail " in line and "loss" not in line
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "trusts-nothing"))
     cli("nightly", run.path, "--now")
-    assert run.latest_result().step == 8
+    assert latest_result(run).step == 8
     cli("export", run.path, "--out", tmp_path / "export")
     exported = ss.load(tmp_path / "export")
     assert exported.state_dict().keys() == ss.load(tiny_run.path).state_dict().keys()
@@ -75,12 +67,12 @@ def test_two_ranks_resume_it_exactly_and_train_it_as_one_does(whole, tiny_shards
     job = [*JOB, "trainer.devices=2", f"trainer.strategy={strategy}", "execution.checkpoint_activations=true"]
     two = Run(tmp_path / "two")
     spawn(*train_arguments(tiny_shards, two.path, *job))
-    uninterrupted = state(two)
-    torch.testing.assert_close(uninterrupted, state(whole), rtol=1e-3, atol=1e-4)
+    uninterrupted = final_state(two)
+    torch.testing.assert_close(uninterrupted, final_state(whole), rtol=1e-3, atol=1e-4)
     assert curve(two, "val/thumbnail") == pytest.approx(curve(whole, "val/thumbnail"), rel=1e-3)
     two.checkpoint(8).unlink()
     assert "Resuming from step 4" in spawn(*train_arguments(tiny_shards, two.path, *job)).stderr
-    torch.testing.assert_close(state(two), uninterrupted, rtol=0, atol=0)
+    torch.testing.assert_close(final_state(two), uninterrupted, rtol=0, atol=0)
 
 
 def test_a_run_keeps_its_code_and_needs_trust_elsewhere(whole, tiny_shards, tmp_path, monkeypatch):
@@ -92,7 +84,7 @@ def test_a_run_keeps_its_code_and_needs_trust_elsewhere(whole, tiny_shards, tmp_
     with pytest.raises(ss.UserError, match="not the code that this run began with"):
         train(tiny_shards, run.path, *job)
     cli("train", run.config, "--out", run.path)
-    torch.testing.assert_close(state(run), state(whole), rtol=0, atol=0)
+    torch.testing.assert_close(final_state(run), final_state(whole), rtol=0, atol=0)
     assert (run.path / "objective.py").read_bytes() == EXAMPLE.read_bytes()
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "someone-else"))
@@ -101,7 +93,7 @@ def test_a_run_keeps_its_code_and_needs_trust_elsewhere(whole, tiny_shards, tmp_
     assert max(theirs.checkpoints()) == 3
     cli("trust", f"{theirs.path}/objective.py:Thumbnail")
     cli("train", theirs.config, "--out", theirs.path)
-    torch.testing.assert_close(state(theirs), state(whole), rtol=0, atol=0)
+    torch.testing.assert_close(final_state(theirs), final_state(whole), rtol=0, atol=0)
 
 
 def test_on_a_base_it_trains_a_lora(tiny_run, tmp_path):
@@ -116,7 +108,7 @@ def test_on_a_base_it_trains_a_lora(tiny_run, tmp_path):
         *keys,
         "wandb.mode=disabled",
     )
-    saved = state(Run(tmp_path / "run"))
+    saved = final_state(Run(tmp_path / "run"))
     assert all("lora_" in name for name in saved["weights"]) and "projector.weight" in saved["objective"]
     cli("export", tmp_path / "run", "--out", tmp_path / "export")
     tuned = ss.sample(ss.load(tmp_path / "export"), 2, steps=2)

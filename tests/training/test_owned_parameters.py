@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,8 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer import ranks
-from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
-from tests.support import assert_identical, cli, curve, spawn, train, train_arguments
+from tests.support import assert_identical, cli, curve, final_state, spawn, torchrun, train, train_arguments
 from tests.training.test_objective import MLP, batches, own_trainer
 
 JOB = [
@@ -42,11 +40,6 @@ class Weighted(ss.ConditionalDSM):
         return {"loss": values["loss"] / log_variance.exp() + log_variance}, fraction
 
 
-def saved(run):
-    checkpoint = checkpoints.newest_sound(run)[1]
-    return {part: checkpoint[part] for part in ("weights", "objective", "optimizer")}
-
-
 @pytest.fixture(scope="module")
 def weighted(tiny_shards, tmp_path_factory):
     return train(tiny_shards, tmp_path_factory.mktemp("weighted") / "run", *JOB)
@@ -63,26 +56,25 @@ def test_they_are_trained_and_clipped_under_a_trainer_of_ones_own(mixture):
 
 
 def test_they_resume_exactly_and_stay_out_of_the_model(weighted, tiny_shards, tiny_run, tmp_path):
-    assert saved(weighted)["objective"]["log_variance"] != 0
-    assert not any(name.startswith("frozen") for name in saved(weighted)["objective"])
+    assert final_state(weighted)["objective"]["log_variance"] != 0
+    assert not any(name.startswith("frozen") for name in final_state(weighted)["objective"])
     resumed = Run(shutil.copytree(weighted.path, tmp_path / "run"))
     resumed.checkpoint(6).unlink()
     train(tiny_shards, resumed.path, *JOB)
     assert_identical(resumed, weighted)
-    torch.testing.assert_close(saved(resumed), saved(weighted), rtol=0, atol=0)
+    torch.testing.assert_close(final_state(resumed), final_state(weighted), rtol=0, atol=0)
     cli("export", weighted.path, "--out", tmp_path / "export")
-    assert ss.load(tmp_path / "export").state_dict().keys() == saved(tiny_run)["weights"].keys()
+    assert ss.load(tmp_path / "export").state_dict().keys() == final_state(tiny_run)["weights"].keys()
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_train_them_as_one_does(weighted, tiny_shards, tmp_path, strategy):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "scoresteer"]
+    launcher = [*torchrun(2), "-m", "scoresteer"]
     two = Run(tmp_path / "two")
     arguments = train_arguments(tiny_shards, two.path, *JOB, f"trainer.strategy={strategy}")
     spawn(*arguments, launcher=launcher, env=importing_the_tests())
-    assert saved(two)["objective"]["log_variance"] != 0
-    torch.testing.assert_close(saved(two), saved(weighted), rtol=1e-3, atol=1e-4)
+    assert final_state(two)["objective"]["log_variance"] != 0
+    torch.testing.assert_close(final_state(two), final_state(weighted), rtol=1e-3, atol=1e-4)
     assert curve(two, "train/gradient_norm") == pytest.approx(
         curve(weighted, "train/gradient_norm"), rel=1e-4
     )

@@ -13,7 +13,15 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Checkpoint
-from tests.support import assert_equal_to_rounding, assert_identical, cli, curve, final_state, train
+from tests.support import (
+    assert_equal_to_rounding,
+    assert_identical,
+    cli,
+    curve,
+    final_state,
+    latest_result,
+    train,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -202,4 +210,4 @@ def test_an_export_is_the_averaged_model_and_hides_the_owners_paths(tiny_shards,
     cli("export", tiny_run.path, "--out", tmp_path)
     torch.testing.assert_close(ss.load(tmp_path).state_dict(), final_state(tiny_run)["ema"], atol=0, rtol=0)
     assert str(tiny_shards) not in (tmp_path / "scoresteer.json").read_text()
-    assert f"{tiny_run.latest_result().best.distance:.2f}" in (tmp_path / "README.md").read_text()
+    assert f"{latest_result(tiny_run).best.distance:.2f}" in (tmp_path / "README.md").read_text()

@@ -72,8 +72,7 @@ def main() -> None:
     try:
         app(prog_name="scoresteer")
     except signals.Stopped as stop:
-        # Launchers kill every rank once one fails, so only rank 0, which has work left, says that it stopped.
-        sys.exit(0 if processes.rank() else 128 + stop.signal)
+        sys.exit(processes.exit_status(stop))
     except Exception as error:
         message = explain(error)
         if message is None:

@@ -1,5 +1,6 @@
 """`scoresteer nightly`."""
 
+import importlib
 import json as jsonlib
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from scoresteer.errors import UserError
 from scoresteer.launch import nightly as job
 from scoresteer.launch import processes
 from scoresteer.launch.cli.options import Devices, Json, Runs
+from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.run import find_runs
 from scoresteer.settings.job import Trainer
 from scoresteer.terminal import printable
@@ -53,6 +55,8 @@ def _schedule(runs: list[Path], at: str | None, search: bool, as_json: bool) -> 
 def _score(runs: list[Path], search: bool, devices: str, as_json: bool) -> None:
     find_runs(runs)  # a wrong path need not wait for torch
     with processes.joined(Trainer.given({"devices": devices})) as layout:
+        with heavy_imports():  # `job.nightly` would import it with the garbage collector on
+            importlib.import_module("scoresteer.jobs.nightly")
         night = job.nightly(*runs, search=search, device=layout.device)
     if processes.rank() > 0:
         return

@@ -8,10 +8,9 @@ from scoresteer.launch.keys import read_keys
 from scoresteer.launch.slurm import commands as slurm
 from scoresteer.launch.slurm import setup_lines
 from scoresteer.launch.slurm.submit import fetch
+from scoresteer.records import contents
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
-
-SCRIPT_MARK = "-m scoresteer nightly"  # in the scripts of every release
 
 
 def _job_name(run: Run) -> str:
@@ -23,8 +22,7 @@ def _job_name(run: Run) -> str:
 def schedule(run: Run, at: str, search: bool) -> str:
     """Queue the first night, in place of any that is waiting. Return its job's id."""
     slurm.run_command("sbatch", "--version")
-    script_path = run.nightly / "job.sh"
-    setup_lines.check_ours(script_path, SCRIPT_MARK)
+    run.refuse_foreign(run.nightly_script)
     settings = setup_lines.trusted_slurm(run)
     config = Config(**run.describe()["config"]) if run.exists() else build_config(read_keys(str(run.frozen)))
     if config.data and config.data.is_arrays:
@@ -40,16 +38,16 @@ def schedule(run: Run, at: str, search: bool) -> str:
         "mail-type": "FAIL" if config.nightly.mail else None,  # a regression exits with 3
     }
     clear = ["scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}"]
-    queue = slurm.sbatch_command(script_path, "%j.log", f"--begin={at}")
+    queue = slurm.sbatch_command(run.nightly_script, "%j.log", f"--begin={at}")
     values = {"run": run.path, "clear": clear, "queue": queue, "search": search}
     script = slurm.script("nightly.sh.jinja", settings, options, **values)
-    setup_lines.write_private(script_path, script)
+    setup_lines.write_private(run.nightly_script, script)
     slurm.run_command(*clear)
     return slurm.sbatch(queue)
 
 
 def cancel(run: Run) -> None:
     # First, so that a job which is starting cannot queue another.
-    if setup_lines.has_mark(run.nightly / "job.sh", SCRIPT_MARK):
-        (run.nightly / "job.sh").unlink()
+    if contents.is_ours(run.nightly_script):
+        run.nightly_script.unlink()
     slurm.run_command("scancel", "--me", f"--name={_job_name(run)}")

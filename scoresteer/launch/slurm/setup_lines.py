@@ -21,8 +21,6 @@ from scoresteer.settings.job import Slurm
 
 log = logging.getLogger(__name__)
 
-HEADER = "# Written by scoresteer.\n"
-
 
 def write_private(path: Path, text: str) -> None:
     with atomic(path) as file:
@@ -30,32 +28,19 @@ def write_private(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def check_ours(path: Path, mark: str) -> None:
-    """Refuse to go on if `path` exists and lacks the text by which we know a file that we wrote."""
-    if path.exists() and not has_mark(path, mark):
-        raise UserError(f"{path} was not written by scoresteer, and would be overwritten. Move it.")
-
-
-def has_mark(path: Path, mark: str) -> bool:
-    return path.is_file() and mark.encode() in path.read_bytes()
-
-
-def setup_file(run: Run) -> Path:
-    return run.slurm / "setup.yaml"
-
-
 def keep_setup(run: Run, lines: list[str]) -> None:
     """Store these as the run's setup lines."""
-    check_ours(setup_file(run), HEADER)
-    if lines or setup_file(run).exists():
-        write_private(setup_file(run), f"{HEADER}setup: {json.dumps(lines, indent=2, ensure_ascii=False)}\n")
+    run.refuse_foreign(run.setup)
+    if lines or run.setup.exists():
+        listed = json.dumps(lines, indent=2, ensure_ascii=False)
+        write_private(run.setup, f"{contents.SETUP_HEADER}setup: {listed}\n")
 
 
 def stored_setup(run: Run) -> tuple[list[str], Path]:
     """Return the run's setup lines, trusted or not, and the file that holds them."""
-    path = setup_file(run)
+    path = run.setup
     try:
-        if has_mark(path, HEADER):
+        if contents.is_ours(path):
             return Slurm.given(read_file(path)).setup, path
     except PermissionError:
         log.warning("Only its owner can read %s, so this job goes without those setup lines.", path)
@@ -75,7 +60,7 @@ def keep_from_training(run: Run, config: Config) -> None:
     if config.is_own("slurm.setup"):
         trusted.trust_lines(config.slurm.setup)
         keep_setup(run, config.slurm.setup)
-    elif not setup_file(run).exists():  # training is about to write run.json again, without them
+    elif not run.setup.exists():  # training is about to write run.json again, without them
         keep_setup(run, config.slurm.setup or stored_setup(run)[0])
     if config.is_own("slurm.directives"):
         trusted.trust_lines(config.slurm.directives)

@@ -115,12 +115,10 @@ def _training_script(out: Path, runs: dict[Path, Config]) -> str:
 def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
     """Check every run, fetch what it needs, freeze its config, and queue the script. Return the job's id."""
     slurm.run_command("sbatch", "--version")
-    script_path = Run(out).slurm / "job.sh"
+    script_path = Run(out).script
     log_name = "%A_%a.log" if len(runs) > 1 else "%j.log"
     command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
-    Run(out).refuse_foreign(script_path)
-    for path in runs:
-        setup_lines.check_ours(setup_lines.setup_file(Run(path)), setup_lines.HEADER)
+    Run.refuse_foreign(script_path, *(Run(path).setup for path in runs))
     _check_idle([Run(path) for path in runs])
     runs = {path: checked(config, Run(path)) for path, config in runs.items()}
     for path, config in runs.items():
