@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scoresteer.datamodules.pack.bundled import bundled_shards
 from scoresteer.datamodules.samples.labels import class_indices
 from scoresteer.datamodules.samples.unreadable import Budget
 from scoresteer.datamodules.shards.catalog import Catalog
@@ -22,7 +23,7 @@ from scoresteer.diffusion.randomness import Randomness
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.text import TextEncoder, pad
 from scoresteer.pixels import from_pixels
-from scoresteer.settings.data import DATA_DEFAULTS, ConditionName, Data, Fields
+from scoresteer.settings.data import BUNDLED, DATA_DEFAULTS, ConditionName, Data, Fields
 
 
 class ShardDataModule(StreamingDataModule):
@@ -34,6 +35,7 @@ class ShardDataModule(StreamingDataModule):
 
     Args:
         path: A folder that `pack` wrote, a folder of WebDataset tars, a pattern of them, or a URL.
+            "bundled:fashion-mnist" is the images that ship with the package.
         batch_size: Samples per optimiser step, over all ranks and accumulation steps.
         seed: The seed of the order, the flips and the latents' noise.
         flip: Whether to mirror half of the training images.
@@ -98,7 +100,8 @@ class ShardDataModule(StreamingDataModule):
 
     def _open(self) -> None:
         settings = self.settings
-        self.catalog = open_dataset(settings.path, settings.fields, settings.cache_gb)
+        path = bundled_shards() if settings.path == BUNDLED else settings.path
+        self.catalog = open_dataset(path, settings.fields, settings.cache_gb)
         held_out, split = self._held_out()
         validation_count = len(held_out.index(split)) if split in held_out.manifest.splits else 0
         self.info = data_info(self.catalog, settings, validation_count)

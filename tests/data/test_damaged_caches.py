@@ -61,12 +61,11 @@ def test_the_hash_of_an_image_set_is_made_again(tmp_path, own_cache, damage):
     ],
 )
 def test_the_bundled_shards_are_packed_again(own_cache, name, damage):
-    settings = Data(path="bundled:fashion-mnist")
-    expected = open_data(settings).info
+    expected = ShardDataModule("bundled:fashion-mnist").info
     path = own_cache / "shards" / "fashion-mnist" / name
     whole = path.read_bytes()
     path.write_bytes(DAMAGES[damage](whole))
-    assert open_data(settings).info == expected
+    assert open_data(Data(path="bundled:fashion-mnist")).info == expected
     assert path.read_bytes() == whole
 
 
