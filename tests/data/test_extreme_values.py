@@ -49,6 +49,15 @@ def test_large_units_heavy_tails_and_rare_events_are_data(tmp_path):
         ss.ArrayDataModule(tmp_path / "a.npy")
 
 
+@pytest.mark.parametrize("coordinate", [31, 32, 69])
+def test_a_wild_value_is_found_in_any_coordinate_of_wide_samples(tmp_path, coordinate):
+    samples = RANDOM.normal(size=(50, 70))
+    samples[7, coordinate] = 1e9
+    np.save(tmp_path / "a.npy", samples)
+    with pytest.raises(UserError, match=f"Sample 7 .* coordinate {coordinate} "):
+        ss.ArrayDataModule(tmp_path / "a.npy")
+
+
 def test_pack_names_and_skips_each_wild_vector(tmp_path):
     vectors = RANDOM.normal(size=(20, 3))
     vectors[[5, 6], 1] = 1e30

@@ -1,5 +1,6 @@
 """Finite values that are too large to be data, such as a code for "missing" or the wrong unit."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from scoresteer.errors import UserError
 # A network takes these as they are. Shards are read a sample at a time, so their limits are absolute.
 LIMITS = {"vector": 1e6, "latent": 1e4, "text": 1e4}
 JUMP = 1000
+_COLUMNS_AT_A_TIME = 32
 
 
 def check_magnitude(role: str, values: np.ndarray) -> None:
@@ -31,9 +33,7 @@ def refuse_outliers(splits: dict[str, np.ndarray], role: str, path: Path) -> Non
     few = min(max(10, count // 100), count // 4)
     if not few:
         return
-    for coordinate in range(highs.shape[1]):
-        high = highs[:, coordinate].astype(np.float64)
-        low = lows[:, coordinate].astype(np.float64)
+    for coordinate, (high, low) in enumerate(zip(_columns(highs), _columns(lows), strict=True)):
         center = np.median(high)
         distances = np.maximum(high - center, center - low)
         if not _has_gap(distances, few, center):
@@ -46,6 +46,14 @@ def refuse_outliers(splits: dict[str, np.ndarray], role: str, path: Path) -> Non
             f"{sample} of {path} holds {value:.3g} in coordinate {coordinate} of its {role}, over {JUMP:,} "
             "times as far out as the rest. Mend or remove it or, if it is real, train on logarithms."
         )
+
+
+def _columns(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield each column of (N, C) in float64."""
+    # Taken singly from a wide array, a column would miss the processor's cache at every row.
+    for start in range(0, array.shape[1], _COLUMNS_AT_A_TIME):
+        block = array[:, start : start + _COLUMNS_AT_A_TIME].copy()
+        yield from block.T.astype(np.float64, order="C")
 
 
 def _has_gap(distances: np.ndarray, few: int, center: float) -> bool:
