@@ -1,6 +1,7 @@
 """What evaluation needs of real data."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
 import torch
@@ -49,7 +50,7 @@ class TrainingInfo(ImagesInfo, Protocol):
         """The fields of the samples' conditions, such as ("label",)."""
 
 
-class RealData(Images, Hashable, Protocol):
+class RealData(Images, Protocol):
     """A training set with its conditions, as `ShardDataModule` gives it."""
 
     @property
@@ -59,9 +60,14 @@ class RealData(Images, Hashable, Protocol):
         """Return the conditions of these samples, as a model takes them."""
 
 
+@lru_cache(4)  # each variant of a grid asks again, for the data's count and for the samples'
+def _shuffled(count: int) -> Tensor:
+    return Randomness.of(0, torch.arange(count)).keys.argsort()
+
+
 def choose(count: int, n: int) -> Tensor:
     """Return n of the indices below `count`, in a fixed random order. They repeat only if n is larger."""
-    return Randomness.of(0, torch.arange(count)).keys.argsort()[torch.arange(n) % count]
+    return _shuffled(count)[torch.arange(n) % count]
 
 
 def reference_indices(data: Images, size: int | None, classes: Sequence[str] = ()) -> Tensor:

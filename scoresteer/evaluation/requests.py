@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -26,13 +25,6 @@ class Requests:
     condition: Callable[[Tensor], Condition]  # of the samples with these indices
     # (indices, their uint8 images, their condition) -> (B,) figures of how well it was followed
     adherence: Callable[[Tensor, Tensor, Condition], dict[str, Tensor]] = lambda *_: {}
-
-
-@lru_cache(1)  # it decodes n images, and every variant of a grid asks again
-def _real(data: RealData, n: int) -> tuple[Tensor, Tensor]:
-    """Return the indices and labels of n random real samples."""
-    real = choose(data.info.count, n)
-    return real, torch.cat([data.images(part)[1] for part in real.split(256)])
 
 
 def label_requests(data: RealData, n: int, reference_size: int | None, classes: Sequence[str]) -> Requests:
@@ -63,7 +55,8 @@ def requests(
         return Requests(torch.full((n,), -1), lambda index: None)
     if wanted == ("label",):
         return label_requests(data, n, reference_size, classes)
-    real, labels = _real(data, n)
+    real = choose(data.info.count, n)
+    labels = data.labels[real]
 
     def condition(index: Tensor) -> Condition:
         found = fields(data.conditions(real[index])) | {"label": labels[index]}
@@ -77,7 +70,8 @@ def requests(
 
 def image_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
     """Return the conditions of n random real samples, with the conditioning images that they give."""
-    real, labels = _real(data, n)
+    real = choose(data.info.count, n)
+    labels = data.labels[real]
 
     def pixels(index: Tensor) -> Tensor:
         return from_pixels(data.images(real[index])[0].to(model.device))

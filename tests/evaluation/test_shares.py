@@ -49,6 +49,16 @@ def unequal(tmp_path_factory):
     return packed(tmp_path_factory.mktemp("unequal"), labels, 60 + 130 * labels)
 
 
+def test_the_conditions_of_real_samples_are_asked_for_without_reading_an_image(tmp_path, monkeypatch):
+    labels = np.arange(20) % 3
+    np.savez(tmp_path / "a.npz", images=np.zeros((20, 4, 4), np.uint8), labels=labels, vectors=labels)
+    ss.pack(tmp_path / "a.npz", tmp_path / "shards", workers=0)
+    data = ss.ShardDataModule(tmp_path / "shards")
+    monkeypatch.delattr(ss.ShardDataModule, "images")
+    asked = requests(data, ("label", "vector"), 12)
+    assert asked.labels.tolist() == asked.condition(torch.arange(12))["vector"][:, 0].tolist()
+
+
 def score_perfect_model(shards, folder, monkeypatch, classes=None, **settings):
     """Run the grid on a model that draws each class exactly, and at scale 0 draws the first class."""
     monkeypatch.setattr("scoresteer.evaluation.features.Inception", Brightness)

@@ -77,11 +77,17 @@ def _csv_rows(lines: list[str], start: int, delimiter: str, name: str) -> Iterat
                 raise csv.Error(
                     f"there are more cells than headers; put text that holds {delimiter!r} in quotes"
                 )
-            if _is_blank(cells) or [normal_header(cell) for cell in cells] == headers:
+            if _is_blank(cells) or _repeats_header(cells, headers):
                 continue
             yield Row(start + reader.line_num, dict(zip(headers, cells, strict=False)))
     except csv.Error as error:
         raise UserError(f"{name}, line {start + reader.line_num}: {error}.") from None
+
+
+def _repeats_header(cells: list[str], headers: list[str]) -> bool:
+    if len(cells) != len(headers):
+        return False
+    return all(normal_header(cell) == header for cell, header in zip(cells, headers, strict=True))
 
 
 def _is_blank(cells: list[str]) -> bool:

@@ -109,7 +109,7 @@ def _item(cells: Mapping[str, JsonValue], find: FindFile, split: str) -> Item:
     for role, cell in cells.items():
         if role != "vector" and isinstance(cell, list | dict):
             raise ValueError(f"its {role} must be one value, not {cell}")
-    texts = {role: _text(cells.get(role)) for role in HEADERS}
+    texts = {role: _text(cells.get(role)) for role in HEADERS if role != "vector"}
 
     def file_of(role: str) -> File | None:
         return find(texts[role].replace("\\", "/")) if texts[role] else None
@@ -126,18 +126,22 @@ def _item(cells: Mapping[str, JsonValue], find: FindFile, split: str) -> Item:
         image=image,
         label=label_of(cells.get("label")),
         caption=texts["caption"] or None,
-        vector=_vector(cells["vector"]) if texts["vector"] else None,
+        vector=_vector(cells.get("vector")),
         control=file_of("control"),
         prompt_image=file_of("prompt_image"),
         split=split,
     )
 
 
-def _vector(cell: JsonValue) -> np.ndarray:
-    """Return float32 (D,) from a JSON list, or from numbers between spaces."""
+def _vector(cell: JsonValue) -> np.ndarray | None:
+    """Return float32 (D,) from a JSON list or from numbers between spaces, or None from an empty cell."""
+    if cell is None:
+        return None
     numbers: object = cell
     if isinstance(cell, str):
         text = cell.strip()
+        if not text:
+            return None
         # Without brackets, a comma might be a decimal one.
         separator = "," if text.startswith("[") and "," in text else None
         numbers = text.strip("[]").split(separator)
