@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ import scoresteer as ss
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.launch.cli import app
 from scoresteer.launch.keys import read_keys
+from scoresteer.records.run import Run
 from tests.adapters.conftest import ddpm
 from tests.support import cli, tiny_vae, train
 
@@ -63,6 +65,38 @@ def smaller(command):
     return command + JOB + network
 
 
+def option(command, name):
+    """The value that the command gives last for this option, as text."""
+    return [str(value) for key, value in pairwise(command) if key == name][-1]
+
+
+def sample_count(out):
+    if not (out / "samples.npz").exists():
+        return len(list(out.glob("images/*.png")))
+    with np.load(out / "samples.npz") as arrays:
+        return min(map(len, arrays.values()))
+
+
+def check_what_it_made(command):
+    match command[0]:
+        case "pack":
+            info = ss.ShardDataModule(option(command, "--out")).info
+            assert (info.count, info.validation_count, info.classes) == (22, 2, CLASSES)
+        case "train":
+            run = Run(option(command, "--out"))
+            assert max(run.checkpoints()) == run.describe()["config"]["trainer"]["max_steps"]
+        case "sample":
+            assert sample_count(Path(option(command, "--out"))) == int(option(command, "--n"))
+        case "evaluate":
+            result = max(Run(command[1]).results(), key=lambda result: result.updated)
+            assert result.complete and result.protocol.n == 8 and result.best.distance > 0
+            if "--scales" in command:
+                assert list(result.scales) == [float(s) for s in option(command, "--scales").split(",")]
+        case "export":
+            exported = ss.load(option(command, "--out"))
+            torch.testing.assert_close(ss.sample(exported, 2), ss.sample(ss.load(command[1]), 2))
+
+
 def follow(text, names=None, shrink=smaller):
     """Do as the text says. A block that starts with a file's name is that file. Returns the Python names."""
     names, queued = {} if names is None else names, []
@@ -74,9 +108,10 @@ def follow(text, names=None, shrink=smaller):
         elif language == "sh":
             for command in commands(block):
                 if command[0] == "submit":
-                    queued.append(command[command.index("--out") + 1])
+                    queued.append(option(command, "--out"))
                 if command[1] not in queued:  # they need SLURM, which tests/cluster has
                     cli(*shrink(command))
+                    check_what_it_made(shrink(command))
     return names
 
 
@@ -137,7 +172,9 @@ def test_a_page_can_be_followed(page, workspace, short):
         text = text.replace(section(page, "Your own network and data"), "")
     if re.search(r"pack .*--out shards/? ", text):
         shutil.rmtree("shards")
-    follow(text)
+    for name, value in follow(text).items():
+        if isinstance(value, torch.Tensor):
+            assert value.isfinite().all() and value.std() > 0, name
 
 
 def test_ones_own_network_learns_its_circle_in_under_thirty_lines(workspace):

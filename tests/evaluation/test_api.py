@@ -33,9 +33,17 @@ def test_a_model_in_memory_scores_as_its_run_and_leaves_nothing(tiny_run, tiny_s
 
 
 def test_a_model_in_memory_is_scored_anew_and_sets_no_default(run_copy, tiny_shards):
+    def default_scale():
+        return ss.load(run_copy.path, best=True).settings.scale
+
+    before = default_scale()
+    larger = TINY | {"n": 26, "scales": [0, before, 6]}  # it counts only if it also tries the best so far
     model = ss.load(run_copy.path)
-    first, second = (ss.evaluate(model, data=tiny_shards, out=run_copy.path, **TINY) for _ in range(2))
+    first, second = (ss.evaluate(model, data=tiny_shards, out=run_copy.path, **larger) for _ in range(2))
     assert first.model and first.updated < second.updated and second.report == run_copy.report
+    assert default_scale() == before
+    by_path = ss.evaluate(run_copy.path, **larger)
+    assert default_scale() == by_path.best.scale != before
 
 
 def test_the_function_and_the_command_give_one_result(run_copy):
