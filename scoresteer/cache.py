@@ -15,9 +15,14 @@ _INITIAL_CHECKSUM = 1  # From zlib's own 0, a file of four NULs would be sound.
 _READ_BYTES = 2**20
 
 
+def repr_hash(value: object) -> str:
+    """Return the SHA-256 of the value's `repr`, in hexadecimal. Renaming its class or a field changes it."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
 def key_of(*parts: object) -> str:
-    """Return a short hash of the parts' `repr`. Renaming a part's class or field changes it."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    """Return 32 digits of the parts' `repr_hash`."""
+    return repr_hash(parts)[:32]
 
 
 def _seal(checksum: int) -> bytes:
@@ -69,7 +74,7 @@ def file_state(path: Path) -> tuple[str, int, int, int]:
 
 def remembered(kind: str, state: object, compute: Callable[[], bytes]) -> bytes:
     """Return `compute()`, which is kept in the cache folder `kind` for as long as `state` is the same."""
-    path = cache_dir(kind) / hashlib.sha256(repr(state).encode()).hexdigest()
+    path = cache_dir(kind) / repr_hash(state)
     data = read(path)
     if data is None:
         data = compute()

@@ -3,7 +3,6 @@
 They stand for a perfect model. Their classes are asked for by the grid's rule, at random, or equally.
 """
 
-import gzip
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 
 import scoresteer as ss
 from benchmarks.common import OUT, SOURCES
+from scoresteer.datamodules.sources.arrays import read_idx
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.progress import carry_on
 from scoresteer.evaluation.reference import reference
@@ -24,9 +24,9 @@ SEEDS = 400
 
 def read(split):
     folder = Path(SOURCES["fashion"]).parent
-    images = gzip.decompress((folder / f"{split}-images-idx3-ubyte.gz").read_bytes())[16:]
-    labels = gzip.decompress((folder / f"{split}-labels-idx1-ubyte.gz").read_bytes())[8:]
-    return np.frombuffer(images, np.uint8).reshape(-1, 28, 28), np.frombuffer(labels, np.uint8)
+    images = read_idx(folder / f"{split}-images-idx3-ubyte.gz")
+    labels = read_idx(folder / f"{split}-labels-idx1-ubyte.gz")
+    return images, labels
 
 
 def long_tailed():

@@ -1,7 +1,7 @@
 """The DataModules, and all that they need. A line imports only from the lines below it.
 
 shard_datamodule, array_datamodule, prompts    the DataModules: images, other arrays, conditions alone
-image_set                                      images that are scored without being packed
+image_set, tensor_set                          images that are scored without being packed
 streaming_datamodule                           what the first two DataModules share
 pack/                                          writing shards
 sources/                                       listing the samples of folders, archives, tables and arrays

@@ -1,6 +1,8 @@
 """The description of a dataset from which a model is built, and by which a run knows its data."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -42,3 +44,18 @@ class DataInfo:
     text_encoder: str | None = None
     center: tuple[float, ...] = ()
     spread: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class ImageSetInfo:
+    """The part of a `DataInfo` that evaluation needs."""
+
+    count: int
+    image_shape: tuple[int, ...]  # (3, H, W)
+    classes: list[str]
+    _compute_fingerprint: Callable[[], str] = field(repr=False, compare=False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the images, their shape and their labels. Its first use may read every image."""
+        return self._compute_fingerprint()

@@ -4,8 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from scoresteer import cache
+from scoresteer.datamodules.data_info import ImageSetInfo
 from scoresteer.datamodules.samples.arrays import as_pixels
 from scoresteer.datamodules.samples.images import Size, fit
 from scoresteer.datamodules.samples.labels import (
@@ -32,21 +31,6 @@ from scoresteer.terminal import printable
 
 T = TypeVar("T")
 _CHUNK = 256  # Images that are read at a time.
-
-
-@dataclass(frozen=True)
-class ImageSetInfo:
-    """The part of a `DataInfo` that evaluation needs."""
-
-    count: int
-    image_shape: tuple[int, ...]  # (3, H, W)
-    classes: list[str]
-    _compute_fingerprint: Callable[[], str] = field(repr=False, compare=False)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the images, their shape and their labels. Its first use may read every image."""
-        return self._compute_fingerprint()
 
 
 class _Listing(NamedTuple):
@@ -87,9 +71,6 @@ class ImageSet:
                 raise UserError(f"{name} differs in size from the first image of {self.path}. Give --size.")
             row[...] = pixels
         return torch.from_numpy(batch).permute(0, 3, 1, 2), self.labels[indices]
-
-    def conditions(self, indices: Tensor) -> None:
-        """Return the null condition: these images are only scored."""
 
     def _map(self, work: Callable[[StoredImage], T], indices: Sequence[int]) -> Iterator[tuple[str, T]]:
         """Yield the name of each image and the result of `work` on it. Files are shared among threads."""

@@ -1,11 +1,10 @@
 """A tensor of images, read as an `ImageSet` is, so that it can be scored."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from scoresteer.datamodules.data_info import ImageSetInfo
 from scoresteer.datamodules.samples.images import fit
 from scoresteer.errors import UserError
 from scoresteer.networks.weights import digest, short_hash
@@ -20,17 +19,14 @@ class TensorSet:
     """
 
     def __init__(self, pixels: Tensor, labels: Tensor | None, size: tuple[int, int] | None) -> None:
-        self.info = self
+        count = len(pixels)
         self.pixels = pixels
-        self.count = len(pixels)
         self.size = size or (pixels.shape[2], pixels.shape[3])
-        self.image_shape = (3, *self.size)
-        self.labels = torch.full((self.count,), -1) if labels is None else _checked(labels, self.count)
-        self.classes = [str(k) for k in range(max(self.labels.tolist(), default=-1) + 1)]
+        self.labels = torch.full((count,), -1) if labels is None else _checked(labels, count)
+        classes = [str(k) for k in range(max(self.labels.tolist(), default=-1) + 1)]
+        self.info = ImageSetInfo(count, (3, *self.size), classes, self._fingerprint)
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the contents."""
+    def _fingerprint(self) -> str:
         contents = digest({"pixels": self.pixels, "labels": self.labels})
         return short_hash(contents, self.pixels.shape, self.size)
 

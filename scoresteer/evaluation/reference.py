@@ -1,6 +1,5 @@
 """The real data as the metrics see it, computed once for each set of images and features."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scoresteer import ranks
+from scoresteer.cache import repr_hash
 from scoresteer.evaluation.cache import read_tensors, write_tensors
 from scoresteer.evaluation.data import Images, reference_indices
 from scoresteer.evaluation.estimates import Estimate, Measured, blocks
@@ -130,7 +130,7 @@ def reference(
     everything = _cached(data, features, reference_indices(data, size), poll, "")
     if not classes:
         return everything
-    subset = hashlib.sha256(repr(sorted(classes)).encode()).hexdigest()[:16]
+    subset = repr_hash(sorted(classes))[:16]
     some = _cached(data, features, reference_indices(data, size, classes), poll, f"-{subset}")
     if some is None or everything is None:
         return None

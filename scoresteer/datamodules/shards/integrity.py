@@ -124,7 +124,15 @@ def check_shards(
 
 
 def _is_own(data: bytes, rows: np.ndarray, stamp: str, exact: bool) -> bool:
-    """Return whether `data` is the shard of these rows, whose members the writer hashed into `stamp`."""
+    """Return whether `data` is the shard that the index's `rows` describe.
+
+    Args:
+        data: The shard's bytes.
+        rows: The rows of the index that point into this shard.
+        stamp: The hash that `pack` took of the shard's labels and members.
+        exact: Whether the hash must match. If not, a shard also passes if some of its samples, at most a
+            quarter, are unreadable.
+    """
     different, garbled = compare_labels(rows, lambda spans: [data[at : at + size] for _, at, size in spans])
     if different.any():
         return False

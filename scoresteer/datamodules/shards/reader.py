@@ -48,7 +48,8 @@ class Reader:
     def read(self, samples: np.ndarray) -> tuple[Arrays, Causes]:
         """Return the batch of these samples (n,), and the causes of those that cannot be read.
 
-        Such a sample gives way to one that depends on it alone. The batch's `index` says which were read.
+        An unreadable sample is replaced by a later one. The choice depends only on its index, so it is the
+        same in any batch and after a resume. The batch's `index` says which samples were read.
         """
         batch, failures = self._attempt(samples)
         samples = samples.copy()

@@ -114,11 +114,12 @@ class RemoteStorage:
             self._store(shard, page, data)
             return data
         # The server ignores ranges. Each shard then comes whole, which is bearable only if it comes once.
-        needed = sum(shard.bytes for shard in self.shards)
-        if needed > _FILL_AFTER_EVICTION * self.bound:
+        needed = sum(shard.bytes for shard in self.shards) / _FILL_AFTER_EVICTION
+        if needed > self.bound:
+            enough_gb = 1.01 * needed / 1e9  # The margin keeps it enough when rounded to three digits.
             raise UserError(
                 f"The server of {shown(name)} ignores range requests, so the cache must hold every shard. "
-                f"Use another server, or set data.cache_gb to at least {needed / 0.79e9:.3g}."
+                f"Use another server, or set data.cache_gb to at least {enough_gb:.3g}."
             )
         self._store(shard, 0, data)
         return data[start:end]
