@@ -81,7 +81,8 @@ class DDPO(Finetuning):
     def losses(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         episode = self.episodes.pop(0) if self.turn else self.play(condition, randomness)
         self.episodes.append(episode)
-        visit = self.visit(episode.paths, episode.randomness, self.turn)
+        # Until the first update, the weights are those that gave the episode its exact estimates.
+        visit = self.visit(episode.paths, episode.randomness, self.turn, is_exact=self.turn == 0)
         ratio = log_ratio(episode.paths, visit).clamp(max=MOST_LOG_RATIO).exp()
         clipped = ratio.clamp(1 - self.ddpo.clip, 1 + self.ddpo.clip)
         gains = torch.minimum(ratio * episode.advantages, clipped * episode.advantages)

@@ -195,14 +195,21 @@ class Finetuning(Objective[Denoiser]):
         with in_float32(model, self.device):
             return paths.evaluate(self.guided(model), steps)
 
-    def visit(self, paths: Paths, randomness: Randomness, turn: int = 0) -> Visit:
-        """Evaluate the model and its base again at the `visited_steps`."""
+    def visit(self, paths: Paths, randomness: Randomness, turn: int = 0, is_exact: bool = False) -> Visit:
+        """Evaluate the model and its base again at the `visited_steps`.
+
+        `is_exact` says that the paths already hold the present model's float32 estimates at those steps.
+        """
         steps = self.visited_steps(paths, randomness, turn)
         with self.base(self.model) as base:
             reference = self.exact_estimates(base, paths, steps)
         clean = paths.evaluate(self.guided(self.model), steps)
         if self.mixed_precision:  # the value is exact; the gradient, which rounding does not harm, stays fast
-            clean = self.exact_estimates(self.model, paths, steps) + (clean - clean.detach())
+            if is_exact:
+                exact = paths.at(paths.estimates, steps)
+            else:
+                exact = self.exact_estimates(self.model, paths, steps)
+            clean = exact + (clean - clean.detach())
         change = clean - reference
         share = len(paths.states) / len(steps)
         kl = share * paths.inner(change, change, steps).sum(0) / 2

@@ -65,3 +65,16 @@ def test_the_checks_report_the_kl_of_float32(tiny_run, tiny_shards, tmp_path, ad
         return Check.all_in(watch.out)[-1].kl
 
     assert kl("bf16-mixed") == pytest.approx(kl("32-true"), rel=0.01)
+
+
+def test_the_first_update_reuses_the_exact_estimates_of_its_paths(tiny_run):
+    passes = []
+
+    class Counting(ss.DDPO):
+        def exact_estimates(self, model, paths, steps):
+            passes.append(self.turn)
+            return super().exact_estimates(model, paths, steps)
+
+    model = nearly_the_base(tiny_run, LoRA)
+    one_step(Counting, model, "bf16-mixed", ss.Prompts(model.classes, 32), ddpo={"updates": 2})
+    assert passes == [0, 0, 1, 1]  # of the model and of its base
