@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.diffusion.schedules import EDM, Discrete
-from scoresteer.networks.hardware import fast_dtype, prepare_for_sampling
+from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype
 from scoresteer.pixels import from_pixels
 
 
@@ -119,7 +119,7 @@ def train(name, images, labels, classes, seconds, lr, batch, seed=0, **size):
     optimizer = torch.optim.AdamW(model.groups(lr), betas=(0.9, 0.99), weight_decay=1e-4, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
     averaged = list(ema.parameters())
-    dtype = fast_dtype(device)
+    dtype = reduced_dtype("auto", device)
     step = 0
     start = time.perf_counter()
     while (progress := (time.perf_counter() - start) / seconds) < 1:

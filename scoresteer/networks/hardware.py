@@ -29,11 +29,6 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def fast_dtype(device: torch.device) -> torch.dtype | None:
-    """Return bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
-    return torch.bfloat16 if has_bfloat16(device) else None
-
-
 def default_device(device: str | torch.device | None = None) -> torch.device:
     """Return the given device, or else this process's GPU if there is one."""
     if device is not None:
@@ -58,7 +53,7 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     """Return Lightning's name for the precision. `auto` is the fastest one that needs no loss scaling."""
     if precision != "auto":
         return precision
-    return "bf16-mixed" if fast_dtype(device) else "32-true"
+    return "bf16-mixed" if has_bfloat16(device) else "32-true"  # emulated, it is several times slower
 
 
 def reduced_dtype(precision: str, device: torch.device) -> torch.dtype | None:

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.sampling import Request, sample
-from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering import tilt
 from scoresteer.steering.guide import Steered
-from scoresteer.steering.method import Method, Sampler
+from scoresteer.steering.method import Method
 from scoresteer.steering.population import (
     Result,
     check_counts,
@@ -20,7 +19,7 @@ from scoresteer.steering.population import (
     populations,
     rewards,
 )
-from scoresteer.steering.reward import Reward, RewardLike, as_reward
+from scoresteer.steering.reward import RewardLike, as_reward
 
 
 @torch.no_grad()
@@ -74,14 +73,10 @@ class Options(tilt.TiltOptions):
     """Size of the population from which each sample is chosen."""
 
 
-def _build(model: Denoiser, reward: Reward, options: Options, settings: Sampling) -> Sampler:
-    return tilt.tilting(partial(importance, sampler=settings.sampler), model, reward, options, settings)
-
-
 METHOD = Method(
     name="importance",
     convention=tilt.CONVENTION,
-    build=_build,
+    build=partial(tilt.tilting_finished, importance),
     options=Options,
     scales=tilt.SCALES,
     needs_reward=True,

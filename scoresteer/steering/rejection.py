@@ -13,12 +13,11 @@ from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.sampling import Request, fitting_batch, sample
 from scoresteer.errors import UserError
-from scoresteer.settings.evaluation import Sampling
 from scoresteer.steering import tilt
 from scoresteer.steering.guide import Steered
-from scoresteer.steering.method import Method, Sampler
+from scoresteer.steering.method import Method
 from scoresteer.steering.population import Result, check_counts, repeat, request, rewards
-from scoresteer.steering.reward import Reward, RewardLike, as_reward
+from scoresteer.steering.reward import RewardLike, as_reward
 
 
 @torch.no_grad()
@@ -100,14 +99,10 @@ class Options(tilt.TiltOptions):
     """The most proposals per sample, on average."""
 
 
-def _build(model: Denoiser, reward: Reward, options: Options, settings: Sampling) -> Sampler:
-    return tilt.tilting(partial(rejection, sampler=settings.sampler), model, reward, options, settings)
-
-
 METHOD = Method(
     name="rejection",
     convention=tilt.CONVENTION,
-    build=_build,
+    build=partial(tilt.tilting_finished, rejection),
     options=Options,
     scales=tilt.SCALES,
     needs_reward=True,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -72,3 +73,14 @@ def tilting(
         return function(base, reward, temperature, **own_options, **request)
 
     return weighing(Steered(base, reward), draw, settings)
+
+
+def tilting_finished(
+    function: Callable[..., Result],
+    model: Denoiser,
+    guide: nn.Module,
+    options: TiltOptions,
+    settings: Sampling,
+) -> Sampler:
+    """Return `tilting` for a function that weighs finished samples, and so takes the settings' sampler."""
+    return tilting(partial(function, sampler=settings.sampler), model, guide, options, settings)

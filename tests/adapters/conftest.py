@@ -14,7 +14,7 @@ from tests.adapters.helpers import SIZE
 def float32():
     """The tolerances here are float32's, also on a CPU that has bfloat16."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("scoresteer.networks.hardware.fast_dtype", lambda device: None)
+        patch.setenv("SCORESTEER_BF16", "0")
         yield
 
 

@@ -175,7 +175,9 @@ def test_markup_in_a_bases_name_stays_text_in_the_card(pipelines, captioned, tmp
     cli("train", "lora", "--out", tmp_path / "lora", f"base={base}", f"data.path={captioned}", *JOB)
     for options in ([], ["--merge"]):
         cli("export", tmp_path / "lora", "--out", tmp_path / f"export{len(options)}", *options)
-    for card in tmp_path.glob("export*/**/README.md"):
+    cards = list(tmp_path.glob("export*/**/README.md"))
+    assert {card.relative_to(tmp_path).parts[0] for card in cards} == {"export0", "export1"}
+    for card in cards:
         assert "<img" not in card.read_text() and "[a]" not in card.read_text()
 
 

@@ -24,7 +24,7 @@ def recorded(name):
 @pytest.fixture(autouse=True, params=["version-1", "version-2", "version-3"])
 def in_a_copy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "copy"))
-    monkeypatch.setattr("scoresteer.networks.hardware.fast_dtype", lambda device: None)
+    monkeypatch.setenv("SCORESTEER_BF16", "0")
 
 
 def assert_as_recorded(path, name):

@@ -70,22 +70,24 @@ Adapters = Annotated[
 ]
 
 
-def method_options(words: list[str] | None) -> dict[str, str]:
-    """Return the value of each `--option KEY=VALUE` by its key."""
-    options = {}
+def pairs(words: list[str] | None, flag: str, form: str) -> dict[str, str]:
+    """Return the value of each KEY=VALUE by its key. A mistake names the `flag` and the `form` to write."""
+    values = {}
     for word in words or ():
         key, equals, value = word.partition("=")
         if not equals:
-            raise UserError(f"--option {word}: write KEY=VALUE, such as particles=32.")
-        options[key] = value
-    return options
+            raise UserError(f"{flag} {word}: write {form}.")
+        values[key] = value
+    return values
+
+
+def method_options(words: list[str] | None) -> dict[str, str]:
+    return pairs(words, "--option", "KEY=VALUE, such as particles=32")
 
 
 def given(section: type[Section], arguments: Mapping[str, object]) -> dict[str, Any]:
-    """Return the arguments that were given and are keys of the section, once it has accepted them."""
-    values = {
-        key: value for key, value in arguments.items() if key in section.model_fields and value is not None
-    }
+    """Return the arguments other than None, once the section has accepted them."""
+    values = {key: value for key, value in arguments.items() if value is not None}
     section(**values)
     return values
 
