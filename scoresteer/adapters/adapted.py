@@ -34,7 +34,7 @@ class Adapted(Guided):
     """
 
     base: NetworkDenoiser
-    is_guided = False  # adapters make another model, so a guide's field is kept from it as from any other
+    is_guided = False  # it subclasses `Guided` only to wrap its base. Adapters apply no guidance
 
     def __init__(self, base: Denoiser, *adapters: Adapter, classes: Sequence[str] = ()) -> None:
         super().__init__(sharing(require_network(base).requires_grad_(False)))

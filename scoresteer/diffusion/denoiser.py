@@ -10,7 +10,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from scoresteer.diffusion.conditions import Condition, per_sample
+from scoresteer.diffusion.conditions import Condition, fields, per_sample
 from scoresteer.diffusion.predictions import from_clean, to_clean
 from scoresteer.diffusion.schedules import Flow, Schedule
 from scoresteer.errors import UserError, suggest
@@ -21,7 +21,8 @@ class Denoiser(nn.Module):
 
     x_t is (B, *shape). t is (B,) on its device, or one scalar tensor on the host, as samplers pass it.
     `classes` names the labels, and `conditions` the fields of the condition that it takes.
-    `is_guided` tells a guidance method from a model.
+    `is_guided` is True if it applies guidance to another denoiser, as CFG does. A guide's target is then
+    passed on to it too, and its default scale of CFG is 1.
     """
 
     is_guided = False
@@ -158,6 +159,21 @@ class NetworkDenoiser(Denoiser):
         self.prediction = prediction
         self.autocast: torch.dtype | None = None
         self.source: tuple[str, int | None] | None = None  # the name and step that `ss.load` was given
+        if 0 < self.label_count < len(classes):
+            raise UserError(
+                f"The network takes {self.label_count} labels, and there are {len(classes)} classes. "
+                f"Build it with label={len(classes)}."
+            )
+
+    @property
+    def label_count(self) -> int:
+        """The number of labels that the network's `Embedding` takes, or 0 if it states none."""
+        return max(getattr(part, "embedded_labels", 0) for part in self.modules())
+
+    def check(self, condition: Condition) -> None:
+        given = fields(condition) if self.label_count else {}
+        if "label" in given:
+            check_labels(given["label"], self.label_count)
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():

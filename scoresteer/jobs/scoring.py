@@ -23,7 +23,7 @@ from scoresteer.evaluation.features import Features, as_pixels, load_features, w
 from scoresteer.evaluation.progress import assemble, carry_on, in_step
 from scoresteer.evaluation.reference import CHUNK, Reference
 from scoresteer.evaluation.reference import reference as reference_of
-from scoresteer.jobs.sample_files import BATCH
+from scoresteer.jobs.sample_files import BATCH, SUMMARY
 from scoresteer.networks.hardware import default_device
 from scoresteer.networks.weights import digest
 from scoresteer.records.figures import Basis, Scored
@@ -147,10 +147,11 @@ def _settings(against: Located, changes: dict[str, object]) -> tuple[Judging, Da
     if not (isinstance(against, Path) and Run(against).exists()):
         return Judging.given(changes), None
     config = Run(against).describe()["config"]
-    if not config["data"] or config["data"]["path"].endswith((".npz", ".npy")):
+    data = Data(**config["data"]) if config["data"] else None
+    if data is None or data.is_arrays:
         raise UserError(f"{against} was not trained on images. Give real images as the reference.")
     own = {key: config["evaluation"][key] for key in Judging.model_fields}
-    return Judging(**own).changed(changes), Data(**config["data"])
+    return Judging(**own).changed(changes), data
 
 
 def _open(
@@ -160,7 +161,7 @@ def _open(
     if isinstance(source, Tensor):
         pixels = as_pixels(source)
         _check_range(source)
-        images = TensorSet(pixels, None if labels is None else torch.as_tensor(labels), size)
+        images = TensorSet(pixels, None if labels is None else _as_tensor(labels), size)
     elif labels is not None:
         raise UserError(
             f"Labels go with a tensor of images, and {_name(source)} has its own. Leave them out."
@@ -175,6 +176,15 @@ def _open(
         found = "one image" if images.info.count else "no image"
         raise UserError(f"{_name(source)} has {found}, and the metrics need at least two.")
     return images
+
+
+def _as_tensor(labels: Tensor | Sequence[int]) -> Tensor:
+    try:
+        return torch.as_tensor(labels)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(
+            "Labels should be class indices, or -1 for none. In place of a class name, give its index."
+        ) from None
 
 
 def _check_range(images: Tensor) -> None:
@@ -192,7 +202,7 @@ def _check_range(images: Tensor) -> None:
 def _open_path(path: Path, size: Size | None, run_data: Data | None) -> Images:
     if run_data:
         return _open_shards(run_data, size)
-    if (path / "samples.json").exists():  # what `sample` wrote, where the sheet is no sample
+    if (path / SUMMARY).exists():  # what `sample` wrote, where the sheet is no sample
         path = path / BATCH if (path / BATCH).exists() else path / "images"
     if any(path.glob("*.tar")):
         return _open_shards(Data(path=str(path)), size)
@@ -245,7 +255,7 @@ def _labels(source: Located, samples: Images, labels: Tensor, classes: list[str]
 def _labels_of_sample_command(path: Path, count: int) -> list[str]:
     """Return the labels that `sample` gave these images in turn, or nothing if it did not draw them."""
     folder = path.parent if path.name == "images" else path
-    summary = folder / "samples.json"
+    summary = folder / SUMMARY
     if not summary.exists():
         return []
     written = json.loads(summary.read_bytes())

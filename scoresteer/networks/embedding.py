@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition, fields
+from scoresteer.errors import UserError
 from scoresteer.networks.layers import Context
 
 FREQUENCIES = 32
@@ -40,6 +41,7 @@ class Embedding(nn.Module):
     def __init__(self, width: int, label: int = 0, vector: int = 0, text: int = 0) -> None:
         super().__init__()
         self.sizes = {"label": label, "vector": vector, "text": text}
+        self.embedded_labels = label  # `NetworkDenoiser` checks its classes and requests against this
         self.time = TimeEmbedding(width)
         self.label = nn.Embedding(label + 1, width) if label else None  # row 0 is the null label
         self.vector = _Continuous(vector, width) if vector else None
@@ -56,7 +58,13 @@ class Embedding(nn.Module):
         given = fields(condition)
         embedding = self.time(u)
         if self.label is not None:
-            label = self.label(given["label"] + 1) if "label" in given else self.label.weight[0]
+            try:
+                label = self.label(given["label"] + 1) if "label" in given else self.label.weight[0]
+            except IndexError:  # comparing the labels first would wait for the device at each step
+                raise UserError(
+                    "A label is out of range for a network that was built with "
+                    f"label={self.embedded_labels}. Build it with the data's number of classes."
+                ) from None
             embedding = embedding + label
         if self.vector is not None:
             vector = given["vector"].reshape(len(u), 1, -1) if "vector" in given else None

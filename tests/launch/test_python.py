@@ -320,3 +320,10 @@ class Guide(ss.NoisyClassifier):
 def test_an_objective_for_a_guide_is_refused_as_a_task(tiny_shards, tmp_path):
     with pytest.raises(ss.UserError, match="trains a guide"):
         ss.train("demo", tmp_path, keys(tiny_shards, task=Guide))
+
+
+@pytest.mark.parametrize("labels", [["cat", "dog"], np.array(["cat", "dog"]), [0, None]])
+def test_score_refuses_labels_that_are_no_indices(labels):
+    images = torch.zeros(2, 3, 8, 8, dtype=torch.uint8)
+    with pytest.raises(ss.UserError, match="Labels should be class indices"):
+        ss.score(images, images, labels=labels)

@@ -144,3 +144,15 @@ def test_a_backbone_keeps_its_sizes():
 def test_wrong_sizes_are_refused(kind, shape, sizes, message):
     with pytest.raises(ss.UserError, match=message):
         kind(shape, **sizes)
+
+
+def test_a_backbone_with_too_few_labels_is_refused():
+    shape = (1, 4, 4)
+    network = Transformer(shape, label=2, **SIZES["transformer"])
+    with pytest.raises(ss.UserError, match="Build it with label=3"):
+        ss.NetworkDenoiser(network, shape, classes=["a", "b", "c"])
+    model = ss.NetworkDenoiser(network, shape)
+    with pytest.raises(ss.UserError, match="from 0 to 1"):
+        ss.sample(model, 2, 2, steps=1)
+    with pytest.raises(ss.UserError, match="built with label=2"):  # as training calls it
+        model(torch.zeros(2, *shape), T, torch.tensor([0, 2]))
