@@ -1,6 +1,5 @@
 """`ss.evaluate`: the guidance grid of a saved model, or of one in memory."""
 
-import copy
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +23,7 @@ from scoresteer.evaluation.report.page import check_report_is_ours, write_report
 from scoresteer.models.data import open_shards
 from scoresteer.models.guides import GuideSource, RewardSource
 from scoresteer.models.load import AtBest
-from scoresteer.models.loading import Opened
+from scoresteer.models.loading import Opened, open_in_memory
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
 from scoresteer.networks.hardware import default_device
@@ -34,7 +33,7 @@ from scoresteer.records.result import Result
 from scoresteer.records.run import Run
 from scoresteer.settings.adaptation import checked, stacked
 from scoresteer.settings.data import Data
-from scoresteer.settings.evaluation import Evaluation, grid_changes
+from scoresteer.settings.evaluation import grid_changes
 from scoresteer.settings.urls import check_url
 
 PathLike = str | os.PathLike[str]
@@ -165,17 +164,11 @@ def _open(
     if isinstance(model, str | os.PathLike):
         listed = [adapters] if isinstance(adapters, str) else adapters
         return open_stack(os.fspath(model), step, device, [_with_strength(each) for each in listed])
-    if not isinstance(model, Denoiser):
-        raise UserError(
-            f"A {type(model).__name__} cannot be evaluated. Give a path or a Denoiser, such as "
-            "ss.load(run) or module.averaged()."
-        )
     if step is not None or adapters:
         raise UserError("step and adapters are for a model that is given by its path. Leave them out.")
     if isinstance(model, AtBest):  # the grid's guidance replaces its own, or the two scales would multiply
         model = model.base
-    is_elsewhere = model.device != torch.empty(0, device=device).device  # which fills in the GPU's index
-    return Opened(copy.deepcopy(model).to(device) if is_elsewhere else model)
+    return open_in_memory(model, device)
 
 
 def _with_strength(adapter: PathLike | tuple[PathLike, float]) -> tuple[str, float]:
@@ -202,7 +195,6 @@ def _candidates(
     is_saved: bool,
 ) -> list[Candidate]:
     """Return each method with the settings that it would have in a grid of its own."""
-    configured = opened.config.evaluation if opened.config else Evaluation()
     with_ema = lru_cache(1)(opened.at)  # shared, so that one copy of the model is held at a time
     any_has_interval = any(how.has_interval for how in chosen)
     candidates = []
@@ -211,7 +203,7 @@ def _candidates(
         if any_has_interval and not how.has_interval:  # then the interval was given for another method
             own.pop("interval", None)
             own.pop("intervals", None)
-        settings = configured.changed(how.grid_settings(own))
+        settings = opened.evaluation.changed(how.grid_settings(own))
         variants = variants_of(opened, how, device, with_ema)
         sweep = variants.sweep(settings, None)
         if not is_saved:  # its code and its attributes can change unseen

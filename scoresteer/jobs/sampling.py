@@ -3,7 +3,7 @@
 import math
 import os
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +34,7 @@ from scoresteer.jobs.sample_conditions import (
 from scoresteer.jobs.sample_summary import Samples
 from scoresteer.models.guides import GuideSource, RewardSource
 from scoresteer.models.load import AtBest, BestSettings
-from scoresteer.models.loading import Opened, as_denoiser
+from scoresteer.models.loading import Opened, as_denoiser, open_in_memory
 from scoresteer.models.stacks import open_stack
 from scoresteer.models.steering import MethodSource, Steering, steerings, sweep_of
 from scoresteer.networks.hardware import default_device
@@ -119,7 +119,8 @@ def write_samples(
         seed: Sample i depends on the seed and on i alone.
         step: The run's checkpoint to use; by default its newest.
         batch_size: Samples per rank at a time.
-        device: By default a GPU if there is one. A `Denoiser` stays where it is.
+        device: By default a GPU if there is one. For a `Denoiser` it is the model's own, and on
+            another device a copy is used.
     """
     folder = Path(out).expanduser()
     given = _given_settings(
@@ -144,8 +145,13 @@ def write_samples(
         model = model.base
     if isinstance(model, nn.Module):
         name = type(model).__name__
-        opened = _in_memory(model, step, stack, device)
-        device = model.device
+        if step is not None or stack:
+            raise UserError(
+                "`step` and `adapters` need a saved model. Give its name in place of the model itself."
+            )
+        model = as_denoiser(model, name)
+        device = model.device if device is None else torch.device(device)
+        opened = open_in_memory(model, device)
         axes = _with_own_strength(axes, model)
     else:
         name = os.fspath(model)
@@ -174,7 +180,7 @@ def write_samples(
             convention=sweep.convention,
             **settings.model_dump(exclude={"batch_size"}),
             method=sweep.method,
-            ema=point.ema or next(iter(opened.lengths), None),
+            ema=point.ema or opened.default_ema,
             cell=point.name,
             labels=[sweep.classes[index] for index in values.get("label", ())],
             conditions=all_classes | conditions.given,
@@ -205,17 +211,6 @@ def _with_best(given: Sampling, axes: _Axes, best: BestSettings) -> tuple[Sampli
     return settings, axes._replace(scale=scale)
 
 
-def _in_memory(
-    model: nn.Module, step: int | None, stack: Sequence[object], device: str | torch.device | None
-) -> Opened:
-    as_denoiser(model, type(model).__name__)
-    if step is not None or stack:
-        raise UserError(
-            "`step` and `adapters` need a saved model. Give its name in place of the model itself."
-        )
-    return Opened(model if device is None else model.to(device))
-
-
 def _with_own_strength(axes: _Axes, model: Denoiser) -> _Axes:
     """Return the axes with the adapters' present strength, since a model in memory has no best cell."""
     adapted = adapted_in(model)
@@ -228,9 +223,7 @@ def _settle(
     opened: Opened, how: Steering, given: Sampling, axes: _Axes, device: torch.device
 ) -> tuple[Sweep, Sampling, Point]:
     """Choose each setting: what was given counts first, then the best evaluated cell, then the config."""
-    configured = {}
-    if opened.config:
-        configured = opened.config.evaluation.model_dump(include={*SAMPLER_AXES, "sampler"})
+    configured = opened.evaluation.model_dump(include={*SAMPLER_AXES, "sampler"})
     settings = Sampling.given(configured | how.sampling_settings(given.model_dump(exclude_unset=True)))
     sweep = sweep_of(opened, how, settings, device)
 

@@ -12,7 +12,6 @@ from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.diffusion.sampling import Request, sample
 from scoresteer.models.loading import Opened, as_denoiser, open_model
 from scoresteer.networks.hardware import default_device
-from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.cfg import CFG
 
 
@@ -67,7 +66,7 @@ def load(
 
 def _at_best(opened: Opened, name: str, ema: float | None) -> AtBest:
     as_denoiser(opened.model, name)
-    evaluation = opened.config.evaluation if opened.config else Evaluation()
+    evaluation = opened.evaluation
     sweep = opened.sweep(evaluation)
     cell = opened.winner(sweep, {"ema": ema} if ema else {})
     settings = BestSettings(
@@ -76,7 +75,7 @@ def _at_best(opened: Opened, name: str, ema: float | None) -> AtBest:
         steps=cell.get("steps", evaluation.steps),
         sampler=evaluation.sampler,
         interval=cell.get("interval", evaluation.interval),
-        ema=ema or cell.get("ema") or next(iter(opened.lengths), None),
+        ema=ema or cell.get("ema") or opened.default_ema,
     )
     model = as_denoiser(opened.at(None if ema else cell.get("ema")).model, name)
     if adapted := adapted_in(model):

@@ -1,5 +1,6 @@
 """Opening a trained model: a run, one checkpoint, an export, or a pretrained diffusers model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,6 +61,16 @@ class Opened:
         """The lengths of the EMAs that there are to choose from. A stack of adapters has none."""
         return list(self.stored.emas) if self.stored and not self.is_stack else []
 
+    @property
+    def default_ema(self) -> float | None:
+        """The length of the EMA that it opens with, if there are any to choose from."""
+        return next(iter(self.lengths), None)
+
+    @property
+    def evaluation(self) -> Evaluation:
+        """The evaluation settings of its config, or the defaults if it has none."""
+        return self.config.evaluation if self.config else Evaluation()
+
     def at(self, length: float | None) -> "Opened":
         """Return this model with the EMA of the given length, or itself for None."""
         if length is None:
@@ -78,13 +89,12 @@ class Opened:
 
     def winner(self, sweep: Sweep, fixed: Mapping[str, Any]) -> dict[str, Any]:
         """Return the axes of the best evaluated cell of this kind of guidance, nearest to `fixed`."""
-        evaluation = self.config.evaluation if self.config else Evaluation()
-        steps = evaluation.steps
-        evaluation = evaluation.model_copy(update={"steps": fixed.get("steps", steps)})
+        steps = self.evaluation.steps
+        evaluation = self.evaluation.model_copy(update={"steps": fixed.get("steps", steps)})
         usual = {
             "steps": steps,
             "interval": sweep.method.get("interval"),
-            "ema": next(iter(self.lengths), None),
+            "ema": self.default_ema,
         }
         return winner(self.results, sweep.method, self.step, evaluation, usual, self.lengths, fixed)
 
@@ -117,6 +127,17 @@ def open_stored(stored: Stored, device: torch.device, ema: float | None = None) 
     weights = stored.with_ema(ema).weights
     task = open_task(stored.config)
     return Opened(_built(task, stored.signature, weights, device), stored, task)
+
+
+def open_in_memory(model: nn.Module, device: torch.device) -> Opened:
+    """Return the caller's denoiser, or a copy on `device` if it lies elsewhere. It is never moved."""
+    if not isinstance(model, Denoiser):
+        raise UserError(
+            f"A {type(model).__name__} is not a diffusion model. Give a path or a Denoiser, such as "
+            "ss.load(run) or module.averaged()."
+        )
+    is_elsewhere = model.device != torch.empty(0, device=device).device  # which fills in the GPU's index
+    return Opened(copy.deepcopy(model).to(device) if is_elsewhere else model)
 
 
 def open_on_every_rank(name: str | Path, step: int | None, device: torch.device) -> Opened:

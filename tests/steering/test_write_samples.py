@@ -31,8 +31,23 @@ def test_a_model_in_memory_gives_the_same_images_and_is_left_as_it_was(tiny_run,
     samples = ss.write_samples(model, tmp_path / "memory", **arguments)
     ss.write_samples(str(tiny_run.path), str(tmp_path / "named"), **arguments)
     assert files_of(tmp_path / "memory/images") == files_of(tmp_path / "named/images")
+    assert len(samples.images) == 3
     assert samples.labels == [CLASSES[2], CLASSES[0]]
-    assert not any(modes) and all(module.training for module in model.modules())
+    assert set(modes) == {False}
+    assert all(module.training for module in model.modules())
+
+
+def test_a_model_in_memory_is_copied_to_another_device_and_not_moved(tiny_run, tmp_path):
+    class SeenError(Exception):
+        pass
+
+    def stop(base, scale):
+        raise SeenError(base.device.type)
+
+    model = ss.load(tiny_run.path, device="cpu")
+    with pytest.raises(SeenError, match="meta"):
+        ss.write_samples(model, tmp_path, method=stop, device="meta")
+    assert model.device.type == "cpu"
 
 
 def test_a_reward_may_be_a_function(tiny_run, tmp_path):
