@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from pydantic import create_model
+
 from scoresteer.settings.config import Config
 from scoresteer.settings.data import Data
 from scoresteer.settings.evaluation import Sampling
@@ -65,7 +67,7 @@ class Task:
 
     needs: ClassVar[tuple[str, ...]] = ()  # of the keys `base` and `reward`
     reads: ClassVar[tuple[str, ...]] = ()  # the sections or keys that it reads, and some other task does not
-    options: ClassVar[type[Section] | None] = None  # its own settings, which are given under `objective`
+    options: ClassVar[type[Section] | None] = None  # of its `own_settings`, which are given under `objective`
     takes_arrays: ClassVar[bool] = False  # whether it trains on samples that are not images
     needs_samples: ClassVar[bool] = True  # if not, it draws its own, and conditions are enough data
     can_shard: ClassVar[bool] = True  # whether it runs under FSDP
@@ -86,6 +88,13 @@ class Task:
     def data_settings(self) -> Data:
         assert self.config.data is not None, "only a training job has data"
         return self.config.data
+
+    @property
+    def own_settings(self) -> Section:
+        """The config's `objective`, checked, as an instance of `options`."""
+        # Inside an outer section, so that a mistake is named by its whole key.
+        outer = create_model("Outer", __base__=Section, objective=(self.options or Section, ...))
+        return dict(outer(objective=self.config.objective))["objective"]
 
     @property
     def objective_options(self) -> ObjectiveOptions:
