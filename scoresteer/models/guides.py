@@ -10,13 +10,13 @@ from torch import nn
 from scoresteer.errors import UserError
 from scoresteer.models.loading import Opened, open_model, open_on_every_rank
 from scoresteer.networks.identity import model_digest
-from scoresteer.networks.imports import imports_digest
+from scoresteer.networks.imports import running_digest
 from scoresteer.networks.predictor import Predictor
 from scoresteer.settings.steering import reward_parts
 from scoresteer.steering.likelihood import CLEAN_PREDICTOR, Likelihood
 from scoresteer.steering.method import GuideKind
 from scoresteer.steering.reward import Reward, RewardLike, as_reward
-from scoresteer.steering.rewards import load_reward
+from scoresteer.steering.rewards import is_whole_name, load_reward
 
 RewardSource = str | os.PathLike[str] | RewardLike
 GuideSource = str | os.PathLike[str] | nn.Module
@@ -29,7 +29,7 @@ def open_reward(source: RewardSource, device: torch.device) -> Reward:
     if not isinstance(source, str | os.PathLike):
         return as_reward(source).to(device)
     name = os.fspath(source)
-    if ":" in name or name == "jpeg" or not Path(name).expanduser().exists():
+    if ":" in name or is_whole_name(name) or not Path(name).expanduser().exists():
         return load_reward(name).to(device)
     if name.endswith(".py"):
         raise UserError(f"Name the function too: {name}:function.")
@@ -67,6 +67,6 @@ def guide_identity(name: str | None, guide: nn.Module, is_reward: bool) -> dict[
         if is_reward and path.is_file():
             sha.update(path.read_bytes())
             if path.suffix == ".py":
-                sha.update(imports_digest(path).encode())
+                sha.update(running_digest(path).encode())
     without_folders = ",".join(Path(word).name for word in words)
     return {"by": before + without_folders + after, "digest": sha.hexdigest()[:16]}

@@ -29,10 +29,8 @@ from scoresteer.models.tasks.task import Base
 from scoresteer.networks.embedding import Embedding
 from scoresteer.networks.hardware import prepare_for_sampling
 from scoresteer.networks.identity import base_digest
-from scoresteer.networks.model import Model
+from scoresteer.networks.model import BACKBONES, Model
 from scoresteer.networks.modes import evaluating
-from scoresteer.networks.transformer import Transformer
-from scoresteer.networks.unet import UNet
 from scoresteer.networks.weights import copy_into, trained_state
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -134,10 +132,9 @@ def _architecture(
         )
     keys: dict[str, object] = {"schedule": schedule, "prediction": model.prediction}
     network = model.network
-    if type(network) is Transformer:
-        keys |= {"backbone": "transformer", "transformer": network.size}
-    elif type(network) is UNet:
-        keys |= {"backbone": "unet", "unet": network.size}
+    backbone = next((name for name, kind in BACKBONES.items() if type(network) is kind), None)
+    if backbone:
+        keys |= {"backbone": backbone, backbone: network.size}
     else:
         code = source.as_file(type(network))
         keys |= {"network": code, "digest": trusted.trust(code)}

@@ -3,8 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -23,7 +24,16 @@ from scoresteer.steering.methods import method_sweep, recorded, registered
 from scoresteer.steering.rule import RESERVED, Rule, rule_method
 from scoresteer.steering.sweep import Sweep
 
-MethodSource = str | Rule  # a registered name, "file.py:Class", or a callable (base, scale) -> Denoiser
+# A registered name, "file.py:Class", or a callable (base, scale) -> Denoiser.
+MethodSource = str | os.PathLike[str] | Rule
+
+
+class OpenedGuide(NamedTuple):
+    """The guide or the reward that a method steers by."""
+
+    module: nn.Module
+    identity: Mapping[str, str]  # what results record of it
+    reusable: bool  # False if it was given in Python, where it can change unseen
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,15 @@ class Steering:
     """Whether stored figures may be kept. Code that is given in Python can change unseen."""
     reward: RewardSource | None = None
     guide: GuideSource | None = None
+    _opened: dict[torch.device, OpenedGuide] = field(default_factory=dict, init=False, compare=False)
+
+    def opened_guide(self, device: torch.device) -> OpenedGuide | None:
+        """Return its guide or reward, if any, which opens once for each device. Every rank must call it."""
+        if self.guide is None and self.reward is None:
+            return None
+        if device not in self._opened:
+            self._opened[device] = _open_needed(self, device)
+        return self._opened[device]
 
     @property
     def is_own(self) -> bool:
@@ -99,7 +118,9 @@ def steerings(
         options: Each goes to every method that has it. Values may be text, as on the command line.
     """
     options = options or {}
-    sources = [methods] if isinstance(methods, str) or callable(methods) else list(methods or ())
+    if isinstance(methods, str | os.PathLike) or callable(methods):
+        methods = [methods]
+    sources = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in methods or ()]
     if not sources:
         if reward is not None or guide is not None or options:
             raise UserError(
@@ -124,7 +145,7 @@ def steerings(
     return [_completed(each, reward, guide, options) for each in chosen]
 
 
-def _find(source: MethodSource) -> Steering:
+def _find(source: str | Rule) -> Steering:
     """Return the method alone, with no options yet."""
     if not isinstance(source, str):
         return _from_python(source)
@@ -224,15 +245,11 @@ def sweep_of(opened: Opened, how: Steering | None, settings: Sampling, device: t
 
 def _steered(opened: Opened, how: Steering, settings: Sampling, device: torch.device) -> Sweep:
     base = as_denoiser(opened.model, "MODEL")
-    guide = _open_needed(how, device)
-    sweep = method_sweep(how.method, base, guide, how.options, settings)
+    guide = how.opened_guide(device)
+    sweep = method_sweep(how.method, base, guide.module if guide else None, how.options, settings)
     sweep = replace(sweep, method={**sweep.method, **how.identity}, reusable=how.reusable)
-
-    if guide is not None:
-        source = how.reward if how.guide is None else how.guide
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-        identity = guide_identity(name, guide, is_reward=how.guide is None)
-        sweep = replace(sweep, method={**sweep.method, **identity}, reusable=name is not None)
+    if guide:
+        sweep = replace(sweep, method={**sweep.method, **guide.identity}, reusable=guide.reusable)
 
     own = opened.sweep(settings)
     if how.scales is None:
@@ -242,10 +259,14 @@ def _steered(opened: Opened, how: Steering, settings: Sampling, device: torch.de
     return sweep
 
 
-def _open_needed(how: Steering, device: torch.device) -> nn.Module | None:
-    """Return the guide or the reward that the method needs, if any."""
+def _open_needed(how: Steering, device: torch.device) -> OpenedGuide:
+    """Open the method's guide if it has one, and else its reward."""
     if how.guide is not None and how.method.guide:
-        return open_guide(how.guide, how.method.guide, device)
-    if how.reward is not None:
-        return ranks.leading(partial(open_reward, how.reward, device))
-    return None
+        module = open_guide(how.guide, how.method.guide, device)
+    else:
+        assert how.reward is not None
+        module = ranks.leading(partial(open_reward, how.reward, device))
+    source = how.reward if how.guide is None else how.guide
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    identity = ranks.first(lambda: guide_identity(name, module, is_reward=how.guide is None))
+    return OpenedGuide(module, identity, reusable=name is not None)

@@ -6,17 +6,15 @@ from torch import nn
 from scoresteer import trusted
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.networks.hub import files_digest
-from scoresteer.networks.imports import imports_digest
+from scoresteer.networks.imports import running_digest
 from scoresteer.networks.model import DescribedDenoiser, Model
 from scoresteer.networks.pretrained.family import Pretrained
 from scoresteer.networks.weights import digest, short_hash
 
 
-def _encoders(model: Pretrained | DescribedDenoiser) -> list[str | None] | None:
-    """Return the digest of each encoder's files."""
-    names = model.encoder_names()
-    if names is None:
-        return None
+def _encoders(model: DescribedDenoiser) -> list[str | None]:
+    """Return the digests of the autoencoder's and the text encoder's files, with None for one it lacks."""
+    names = (model.signature.autoencoder, model.signature.text_encoder)
     return [files_digest(name) if name else None for name in names]
 
 
@@ -42,7 +40,9 @@ def base_digest(base: nn.Module) -> str:
     own models are left to that model's own pins.
     """
     process = _process(base) if isinstance(base, NetworkDenoiser) else None
-    encoders = _encoders(base) if isinstance(base, Pretrained) else None
+    encoders = (
+        _encoders(base) if isinstance(base, Pretrained) and isinstance(base, DescribedDenoiser) else None
+    )
     return f"{digest(base.state_dict())}-{short_hash(process, encoders)}"
 
 
@@ -54,8 +54,8 @@ def model_digest(model: nn.Module) -> str:
             described += [_process(part), part.shape, part.classes, _public_config(part.network)]
         if isinstance(part, DescribedDenoiser):
             _ = part.autoencoder  # it may still have to be downloaded
-            described += _encoders(part) or []
+            described += _encoders(part)
         if isinstance(part, Model) and part.architecture.network:
             code = trusted.checked(part.architecture.network, part.architecture.digest)
-            described += [part.architecture.digest, imports_digest(code)]
+            described += [part.architecture.digest, running_digest(code)]
     return short_hash(*described)

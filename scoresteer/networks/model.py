@@ -17,6 +17,9 @@ from scoresteer.networks.transformer import Transformer
 from scoresteer.networks.unet import UNet
 from scoresteer.settings.model import Architecture, Signature
 
+# Each takes the keys of the config's section of its name, and keeps them as its `size`.
+BACKBONES: dict[str, type[nn.Module]] = {"transformer": Transformer, "unet": UNet}
+
 
 def check_taken(condition: Condition, taken: Sequence[str]) -> None:
     """Refuse a condition with a field that is not among those `taken`."""
@@ -50,10 +53,6 @@ class DescribedDenoiser(NetworkDenoiser):
         hub.hold(self.revisions)
         name = self.signature.text_encoder
         return TextEncoder(name, self.signature.text_length) if name else None
-
-    def encoder_names(self) -> list[str | None] | None:
-        """Return the names of the autoencoder and of the text encoder, with None for one that it lacks."""
-        return [self.signature.autoencoder, self.signature.text_encoder]
 
     def decode(self, x: Tensor) -> Tensor:
         if self.signature.center:
@@ -99,9 +98,5 @@ class Model(DescribedDenoiser):
 def _network(architecture: Architecture, signature: Signature) -> nn.Module:
     if architecture.network:
         return own_network(architecture, signature)
-    sizes = signature.sizes()
-    if architecture.backbone == "unet":
-        keywords = {**architecture.unet.model_dump(), **sizes}
-        return UNet(signature.shape, **keywords)
-    keywords = {**architecture.transformer.model_dump(), **sizes}
-    return Transformer(signature.shape, **keywords)
+    keywords = architecture.size.model_dump() | signature.sizes()
+    return BACKBONES[architecture.backbone](signature.shape, **keywords)

@@ -4,14 +4,14 @@ import inspect
 
 from torch import Tensor, nn
 
-from scoresteer import trusted
 from scoresteer.errors import UserError
+from scoresteer.networks.imports import load_trusted
 from scoresteer.settings.model import Architecture, Signature
 
 
 def own_network(architecture: Architecture, signature: Signature) -> nn.Module:
     """Build `model.network` from `model.arguments`, and any of shape, label, vector and text it takes."""
-    build = trusted.load(str(architecture.network), architecture.digest)
+    build = load_trusted(str(architecture.network), architecture.digest)
     call = inspect.signature(build)
     sizes = {"shape": signature.shape, "label": 0, "vector": 0, "text": 0} | signature.sizes()
     arguments = {name: size for name, size in sizes.items() if name in call.parameters}

@@ -1,6 +1,6 @@
 """Settings of the denoiser, and the description from which one is built."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
@@ -89,8 +89,12 @@ class UNet(Section):
         return self
 
 
+Backbone = Literal["transformer", "unet"]  # each has the section of its name in `Architecture`
+BACKBONE_NAMES: tuple[str, ...] = get_args(Backbone)
+
+
 class Architecture(Section):
-    backbone: Literal["transformer", "unet"] = "transformer"
+    backbone: Backbone = "transformer"
     """Which of the two sections below describes the network."""
     transformer: Transformer = Transformer()
     unet: UNet = UNet()
@@ -106,6 +110,11 @@ class Architecture(Section):
     """The forward process."""
     prediction: Literal["velocity", "noise", "clean"] = "velocity"
     """What the network outputs."""
+
+    @property
+    def size(self) -> Transformer | UNet:
+        """The section of the chosen backbone."""
+        return getattr(self, self.backbone)
 
 
 class Signature(Section):

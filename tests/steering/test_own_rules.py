@@ -222,7 +222,7 @@ def test_a_rules_results_are_tied_to_the_modules_that_it_imports(tmp_path, monke
         assert digest(1) == first
         with pytest.raises(ss.UserError, match=r"gains\.py has been edited"):
             digest(2)  # this process would still run the old module
-        monkeypatch.setattr("scoresteer.networks.named_code._first_read", {})  # as in a new process
+        monkeypatch.setattr("scoresteer.networks.imports._first_read", {})  # as in a new process
         assert digest(2) != first
     finally:
         sys.modules.pop("tuning", None)
@@ -285,3 +285,21 @@ def test_a_rule_that_gives_no_estimate_of_the_samples_shape_is_refused(mixture):
         ss.sample(Grey(mixture(), 2), 4)
     with pytest.raises(NotImplementedError, match=r"Misspelt defines no forward"):
         ss.sample(Misspelt(mixture(), 2), 4)
+
+
+def test_a_reward_is_opened_once_for_all_variants(tiny_run, tmp_path):
+    log = tmp_path / "opened"
+    (tmp_path / "reward.py").write_text(
+        f"with open({str(log)!r}, 'a') as log: log.write('x')\ndef red(x): return x[:, 0].mean((1, 2))"
+    )
+    reward = f"{tmp_path}/reward.py:red"
+    ss.evaluate(tiny_run.path, out=tmp_path, methods="best-of-n", reward=reward, scales=2, steps=[1, 2], n=6)
+    assert log.read_text() == "x"
+
+
+def test_a_method_may_be_a_path(rules):
+    [alone] = steerings(Path(f"{rules}:Louder"))
+    [listed] = steerings([Path(f"{rules}:Louder")])
+    assert alone.identity == listed.identity == steerings(f"{rules}:Louder")[0].identity
+    with pytest.raises(ss.UserError, match="Name the class too"):
+        steerings(rules)

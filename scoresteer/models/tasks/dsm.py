@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 from scoresteer.models.tasks.task import Task, Unread
 from scoresteer.settings.evaluation import Sampling
-from scoresteer.settings.model import Signature
+from scoresteer.settings.model import BACKBONE_NAMES, Signature
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,11 +27,11 @@ class DSM(Task):
     def unread_by_choice(self) -> Iterator[Unread]:
         model = self.config.model
         if model.network:
-            parts = ("model.backbone", "model.transformer", "model.unet")
+            parts = tuple(f"model.{key}" for key in ("backbone", *BACKBONE_NAMES))
             yield Unread(parts, "model.network", "model.network takes the backbone's place")
             return
-        other = "unet" if model.backbone == "transformer" else "transformer"
-        yield Unread((f"model.{other}",), "model.backbone", f"model.backbone is {model.backbone}")
+        others = tuple(f"model.{name}" for name in BACKBONE_NAMES if name != model.backbone)
+        yield Unread(others, "model.backbone", f"model.backbone is {model.backbone}")
         reason = "it is for a network of your own, and model.network is not set"
         yield Unread(("model.arguments", "model.digest", "model.bare_condition"), "model.network", reason)
 

@@ -28,9 +28,10 @@ class OwnObjective(Task):
         from scoresteer.lightning_modules.finetuning import Finetuning
         from scoresteer.lightning_modules.objective import Objective
         from scoresteer.lightning_modules.predictors import CleanPredictor, NoisyObjective
+        from scoresteer.networks.imports import load_trusted
 
         config = self.config
-        kind = trusted.load(config.task, config.task_digest, trusted.OBJECTIVE)
+        kind = load_trusted(config.task, config.task_digest, trusted.OBJECTIVE)
         if not (isinstance(kind, type) and issubclass(kind, Objective)):
             raise UserError(f"{config.task} is not an objective. Subclass ss.ConditionalDSM or ss.Objective.")
         if issubclass(kind, NoisyObjective | CleanPredictor):

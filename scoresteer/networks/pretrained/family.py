@@ -44,10 +44,6 @@ class Pretrained(NetworkDenoiser):
         """Return the pipeline's network, under the schedule and the prediction that it was trained with."""
         raise NotImplementedError
 
-    def encoder_names(self) -> list[str | None] | None:
-        """Return the encoders whose files the base's digest covers, or None if the family has none."""
-        return None
-
 
 def is_diffusers(module: nn.Module, class_name: str) -> bool:
     """Return whether the module is an instance of that class of diffusers, which need not be installed."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scoresteer.errors import UserError, suggest
+from scoresteer.networks.imports import running
 from scoresteer.settings.steering import reward_parts
 from scoresteer.steering.reward import Reward, as_reward
 from scoresteer.steering.rewards.pixels import inpaint, jpeg
@@ -17,6 +18,11 @@ BUILT_IN: dict[str, Callable[..., Reward]] = {
     "inpaint": inpaint,
     "jpeg": jpeg,
 }
+
+
+def is_whole_name(name: str) -> bool:
+    """Return whether the word alone names a built-in reward, as it does for one that takes no arguments."""
+    return name in BUILT_IN and not inspect.signature(BUILT_IN[name]).parameters
 
 
 def load_reward(name: str) -> Reward:
@@ -43,7 +49,9 @@ def load_reward(name: str) -> Reward:
 def _from_file(path: Path, function: str) -> Reward:
     if not path.is_file():
         raise UserError(f"The reward file {path} does not exist. Check its path.")
-    defined = {name: value for name, value in runpy.run_path(str(path)).items() if callable(value)}
+    with running(path, path):
+        names = runpy.run_path(str(path))
+    defined = {name: value for name, value in names.items() if callable(value)}
     if function not in defined:
         raise UserError(f"{path} defines no function {function!r}. {suggest(function, defined)}")
     return as_reward(defined[function])
