@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer import ranks
+from scoresteer.cache import repr_hash
 from scoresteer.errors import UserError
 from scoresteer.files import write_bytes
 
@@ -65,4 +66,4 @@ def digest(state: Mapping[str, Tensor]) -> str:
 
 def short_hash(*parts: object) -> str:
     """Return 16 hexadecimal digits that depend on the `repr` of the parts."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    return repr_hash(parts)[:16]

@@ -10,24 +10,27 @@ from scoresteer.settings.evaluation import Evaluation
 from scoresteer.settings.finetuning import without_images
 
 
-def on_own_data(run: Run) -> list[Result]:
+def on_own_data(run: Run, results: Sequence[Result] | None = None) -> list[Result]:
     """Return the finished grids of the run's model against the data that it trained on, oldest first.
 
     A run that trained without images has only other data to be scored against, so there any data counts.
     A grid that is ranked by another figure than the distance does not count.
+    Give `results` if `run.results()` has been read already.
     """
     if not run.exists():
         return []
     identity = run.describe()
     any_data = identity["data"] is None or without_images(identity["config"]["data"]["path"])
-    finished = [result for result in run.results() if result.complete and result.model is None]
+    if results is None:
+        results = run.results()
+    finished = [result for result in results if result.complete and result.model is None]
     by_distance = [result for result in finished if result.protocol.by_distance]
     return [result for result in by_distance if any_data or result.protocol.reference == identity["data"]]
 
 
-def own_results(run: Run) -> list[Result]:
+def own_results(run: Run, results: Sequence[Result] | None = None) -> list[Result]:
     """Return the results of `on_own_data` that scored the run's model alone, with no adapter stacked on."""
-    return [result for result in on_own_data(run) if "adapters" not in result.protocol.method]
+    return [result for result in on_own_data(run, results) if "adapters" not in result.protocol.method]
 
 
 def authority(result: Result, evaluation: Evaluation) -> tuple[float, ...]:

@@ -52,10 +52,11 @@ def write_report(run: Run) -> None:
 def _page(run: Run) -> str:
     # A folder of results alone may hold the user's own config.yaml and metrics.jsonl.
     config = without_secrets(run.describe()["config"]) if run.exists() else None
-    own = own_results(run)
+    results = run.results()
+    own = own_results(run, results)
     first = headline(own, Evaluation.given(config["evaluation"])) if config else None
     histories = defaultdict(list)
-    for result in run.results():
+    for result in results:
         if result.cells:
             histories[result.model, result.protocol.key].append(result)
 
