@@ -2,13 +2,13 @@
 
 import hashlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from scoresteer.files import cache_dir, write_bytes
+from scoresteer.files import atomic, cache_dir
 
 SEAL_BYTES = 4
 _INITIAL_CHECKSUM = 1  # From zlib's own 0, a file of four NULs would be sound.
@@ -42,7 +42,17 @@ def unsealed(stored: bytes) -> bytes | None:
 
 def write(path: Path, data: bytes) -> None:
     """Store `data` with its checksum."""
-    write_bytes(path, sealed(data))
+    write_parts(path, [data])
+
+
+def write_parts(path: Path, parts: Iterable[bytes]) -> None:
+    """Store what `write` would of the parts joined, holding one at a time."""
+    checksum = _INITIAL_CHECKSUM
+    with atomic(path) as file:
+        for part in parts:
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
+        file.write(_seal(checksum))
 
 
 def read(path: Path) -> bytes | None:

@@ -87,6 +87,26 @@ def first(function: Callable[[], T]) -> T:
     return result
 
 
+def collect(function: Callable[[], T]) -> list[T]:
+    """Run `function` on every rank, and `gather` the results. If any rank fails, all raise its error."""
+    if count() == 1:
+        return [function()]
+    outcome: T | Exception
+    try:
+        outcome = function()
+    except Exception as error:
+        outcome = error
+    outcomes = gather(outcome)
+
+    def raise_any() -> None:
+        for each in outcomes:
+            if isinstance(each, Exception):
+                raise each
+
+    first(raise_any)
+    return cast(list[T], outcomes)
+
+
 def leading(function: Callable[[], T]) -> T:
     """Run `function` on rank 0, and then on the others: one download, and one error message, serve all."""
     results: list[T] = []

@@ -16,7 +16,8 @@ class DataInfo:
         classes: The class names, in the order of their indices.
         conditions: The keys of a batch's condition.
         vector_dim: The length of the `vector` condition, or 0.
-        fingerprint: A hash of the training samples and `image_shape`, wherever they lie.
+        fingerprint: A hash of the training samples and `image_shape`, wherever they lie. It is empty in
+            a preview that saw only some samples; the counts and classes are then those of these samples.
         image_shape: The shape (C, H, W) of the pixels. Arrays have none.
         class_counts: The number of training images in each class.
         text_dim: The width of the `text` condition, or 0.

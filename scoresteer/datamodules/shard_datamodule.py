@@ -31,7 +31,7 @@ class ShardDataModule(StreamingDataModule):
 
     Training batches are `(x, condition)`, and validation batches `(x, condition, index)`. `x` is pixels
     (B, C, H, W) in [-1, 1], or latents. `condition` is a dict with the keys `info.conditions`, or None.
-    The arguments other than `seed` are the keys of a config's `data` section.
+    The arguments other than `seed` and `catalogs` are the keys of a config's `data` section.
 
     Args:
         path: A folder that `pack` wrote, a folder of WebDataset tars, a pattern of them, or a URL.
@@ -50,6 +50,7 @@ class ShardDataModule(StreamingDataModule):
         workers: Loader processes per rank. By default none on a CPU, else the rank's spare cores.
         max_bad: The unreadable samples that a rank may replace before it stops.
         cache_gb: The bound on the local cache of remote shards.
+        catalogs: Datasets that are open already, by path. A job's ranks open theirs together.
     """
 
     def __init__(
@@ -70,8 +71,10 @@ class ShardDataModule(StreamingDataModule):
         workers: int | None = None,
         max_bad: int | None = None,
         cache_gb: float = DATA_DEFAULTS.cache_gb,
+        catalogs: Mapping[str, Catalog] | None = None,
     ) -> None:
         super().__init__()
+        self._catalogs = catalogs or {}
         self.seed = seed
         self.settings = Data.given(
             {
@@ -94,16 +97,21 @@ class ShardDataModule(StreamingDataModule):
         self._open()
 
     @classmethod
-    def from_settings(cls, settings: Data, seed: int = 0) -> Self:
+    def from_settings(
+        cls, settings: Data, seed: int = 0, catalogs: Mapping[str, Catalog] | None = None
+    ) -> Self:
         """Return the DataModule of a config's `data` section."""
-        return cls(**settings.model_dump(), seed=seed)
+        return cls(**settings.model_dump(), seed=seed, catalogs=catalogs)
+
+    def _catalog(self, path: str) -> Catalog:
+        return self._catalogs.get(path) or open_dataset(path, self.settings.fields, self.settings.cache_gb)
 
     def _open(self) -> None:
         settings = self.settings
         path = bundled_shards() if settings.path == BUNDLED else settings.path
-        self.catalog = open_dataset(path, settings.fields, settings.cache_gb)
+        self.catalog = self._catalog(path)
         held_out, split = self._held_out()
-        validation_count = len(held_out.index(split)) if split in held_out.manifest.splits else 0
+        validation_count = held_out.manifest.splits[split].count if split in held_out.manifest.splits else 0
         self.info = data_info(self.catalog, settings, validation_count)
         self.budget = Budget(self.info.count, settings.max_bad, "data.max_bad")
 
@@ -119,9 +127,8 @@ class ShardDataModule(StreamingDataModule):
 
     def _held_out(self) -> tuple[Catalog, str]:
         """Return the dataset and the split that validation reads."""
-        settings = self.settings
-        if settings.validation:
-            return open_dataset(settings.validation, settings.fields, settings.cache_gb), "train"
+        if self.settings.validation:
+            return self._catalog(self.settings.validation), "train"
         return self.catalog, "validation"
 
     def _training_indices(self, held_out: Catalog) -> list[int]:
@@ -129,7 +136,7 @@ class ShardDataModule(StreamingDataModule):
         names = held_out.manifest.classes
         if names == self.info.classes:
             return list(range(len(names)))
-        if "label" not in self.info.conditions:
+        if "label" not in self.info.conditions or not self.info.fingerprint:  # A preview may lack classes.
             return [-1] * len(names)
         indices = class_indices(names, self.info.classes, held_out.location)
         return [indices[name] for name in names]

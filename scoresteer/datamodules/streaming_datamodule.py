@@ -16,7 +16,7 @@ from scoresteer.datamodules.stream.batches import Batch, Samples, Stream, Traini
 from scoresteer.datamodules.stream.workers import MAX_WORKERS
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.errors import UserError
-from scoresteer.host import cores
+from scoresteer.host import own_cores
 from scoresteer.settings.data import Data
 
 TrainingBatch = tuple[Tensor, Condition]  # x and its condition.
@@ -99,8 +99,7 @@ class StreamingDataModule(LightningDataModule):
             return self.settings.workers
         if self.trainer is None or device == "cpu":  # Workers would take the model's cores.
             return 0
-        allotted = int(os.environ.get("SLURM_CPUS_PER_TASK", cores() // self.trainer.num_devices))
-        spare = min(allotted, cores()) - 1
+        spare = own_cores(self.trainer.num_devices) - 1
         return min(max(spare, 1), MAX_WORKERS)
 
     def _check_memory(self, size: int) -> None:

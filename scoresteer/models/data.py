@@ -1,11 +1,33 @@
 """The data module of a config."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from scoresteer import ranks
 from scoresteer.datamodules.array_datamodule import ArrayDataModule
 from scoresteer.datamodules.shard_datamodule import ShardDataModule
+from scoresteer.datamodules.shards.preview import preview_dataset
 from scoresteer.errors import UserError
-from scoresteer.settings.data import Data
+from scoresteer.models.catalogs import open_together
+from scoresteer.settings.data import BUNDLED, Data
 from scoresteer.settings.finetuning import without_images
+
+_previewing = ContextVar("previewing", default=False)
+
+
+@contextmanager
+def previewing() -> Iterator[None]:
+    """Make `open_data`, and so `assemble`, check shards in a time that does not grow with their size.
+
+    The DataModule then describes the data, and must not be read. If its `info.fingerprint` is empty, only a
+    few samples were seen, and its counts and classes are theirs.
+    """
+    token = _previewing.set(True)
+    try:
+        yield
+    finally:
+        _previewing.reset(token)
 
 
 def open_data(settings: Data, seed: int = 0) -> ArrayDataModule | ShardDataModule:
@@ -15,12 +37,12 @@ def open_data(settings: Data, seed: int = 0) -> ArrayDataModule | ShardDataModul
             f"data.path={settings.path} holds no images, and this needs real ones. Give shards: --data for "
             "evaluate, data.path for train."
         )
-
-    def open_here() -> ArrayDataModule | ShardDataModule:
-        kind = ArrayDataModule if settings.is_arrays else ShardDataModule
-        return kind.from_settings(settings, seed)
-
-    return ranks.leading(open_here)
+    if settings.is_arrays:
+        return ranks.leading(lambda: ArrayDataModule.from_settings(settings, seed))
+    open_catalog = preview_dataset if _previewing.get() else open_together
+    paths = [path for path in (settings.path, settings.validation) if path and path != BUNDLED]
+    catalogs = {path: open_catalog(path, settings.fields, settings.cache_gb) for path in paths}
+    return ranks.leading(lambda: ShardDataModule.from_settings(settings, seed, catalogs))
 
 
 def open_shards(settings: Data) -> ShardDataModule:

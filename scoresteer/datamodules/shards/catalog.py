@@ -1,6 +1,7 @@
 """Opening a dataset that `pack` wrote: its manifest, its index, and a check that its shards are its own."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
@@ -18,6 +19,7 @@ from scoresteer.datamodules.shards.manifest import (
     UNFINISHED,
     VERSION,
     Manifest,
+    Shard,
     index_name,
 )
 from scoresteer.errors import Damaged, UserError
@@ -46,17 +48,10 @@ def open_packed(location: str, exact: bool = False) -> Catalog | None:
 
     A shard with a few unreadable samples passes, as training skips those, unless `exact` is set.
     """
-    manifest = _read_manifest(location)
+    manifest = read_manifest(location)
     if manifest is None:
-        if not is_remote(location) and (Path(location) / UNFINISHED).is_dir():
-            raise UserError(f"{location} is an unfinished pack. Wait for it, or run `scoresteer pack` again.")
         return None
-    found = {}
-    for split, listed in manifest.splits.items():
-        found[split] = _identify([f"{location}/{PurePath(shard.name).name}" for shard in listed.shards])
-        for file, shard in zip(found[split], listed.shards, strict=True):
-            if file.bytes != shard.bytes:
-                raise truncated(file.name)
+    found = {split: find_listed(location, listed.shards) for split, listed in manifest.splits.items()}
     indexes = _identify([f"{location}/{index_name(split)}" for split in manifest.splits])
     key = cache.key_of(manifest, found, indexes, exact)
     folder = _fetch_indexes(indexes, key) if is_remote(location) else Path(location)
@@ -69,6 +64,15 @@ def open_packed(location: str, exact: bool = False) -> Catalog | None:
             for shard, file in zip(listed.shards, found[split], strict=True)
         ]
     return catalog
+
+
+def find_listed(location: str, shards: Sequence[Shard]) -> list[Found]:
+    """Return the files of these shards of a manifest. Refuse any that is absent or has another size."""
+    found = _identify([f"{location}/{PurePath(shard.name).name}" for shard in shards])
+    for file, shard in zip(found, shards, strict=True):
+        if file.bytes != shard.bytes:
+            raise truncated(file.name)
+    return found
 
 
 def _identify(names: list[str]) -> list[Found]:
@@ -92,10 +96,12 @@ def _check(catalog: Catalog, found: dict[str, list[Found]], exact: bool) -> None
         raise
 
 
-def _read_manifest(location: str) -> Manifest | None:
+def read_manifest(location: str) -> Manifest | None:
     """Return the manifest that `pack` wrote at `location`, or None if there is none."""
     path = f"{location}/{MANIFEST}"
     if not is_remote(path) and not Path(path).is_file():
+        if (Path(location) / UNFINISHED).is_dir():
+            raise UserError(f"{location} is an unfinished pack. Wait for it, or run `scoresteer pack` again.")
         return None
     names_shards = location.endswith(".tar") or any(mark in location for mark in "{*?")
     if is_remote(path) and names_shards:

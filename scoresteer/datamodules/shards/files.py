@@ -87,10 +87,15 @@ def _describe_one(location: str, files: AbstractFileSystem) -> Found:
 def heads(shards: Sequence[Found]) -> list[str]:
     """Return the hash of each file's first `HEAD_BYTES`."""
     with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(lambda shard: request(shard.name, partial(_head, shard)), shards))
+        return list(pool.map(lambda shard: hashlib.sha256(read_head(shard)).hexdigest(), shards))
 
 
-def _head(shard: Found, files: AbstractFileSystem) -> str:
+def read_head(file: Found) -> bytes:
+    """Return the file's first `HEAD_BYTES`."""
+    return request(file.name, partial(_head, file))
+
+
+def _head(shard: Found, files: AbstractFileSystem) -> bytes:
     size = min(HEAD_BYTES, shard.bytes)
     if is_http(shard.name) and size:
         # As a stream, which can be left early if the server ignores the range.
@@ -106,7 +111,7 @@ def _head(shard: Found, files: AbstractFileSystem) -> str:
         data = files.cat_file(shard.name, start=0, end=size) if size else b""
     if len(data) < size:
         raise CutShort
-    return hashlib.sha256(data).hexdigest()
+    return data
 
 
 def files_under(folder: str, depth: int) -> list[str]:

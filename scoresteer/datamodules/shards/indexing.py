@@ -1,8 +1,11 @@
 """Opening any shards. Those that other tools wrote are indexed once, into the cache, and read like ours."""
 
+import io
 import logging
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ from scoresteer import cache
 from scoresteer.datamodules.samples.images import decode
 from scoresteer.datamodules.samples.labels import CLASSES_FILE, class_indices, parse_classes, sorted_classes
 from scoresteer.datamodules.samples.names import IMAGE_ROLES
-from scoresteer.datamodules.samples.parsing import npy_bytes, parse_array
+from scoresteer.datamodules.samples.parsing import parse_array
 from scoresteer.datamodules.samples.unreadable import BadSample
 from scoresteer.datamodules.shards.catalog import Catalog, open_packed
 from scoresteer.datamodules.shards.files import describe, heads, read_beside
@@ -48,6 +51,42 @@ log = logging.getLogger(__name__)
 _Splits = dict[str, list[Shard]]
 
 
+@dataclass(frozen=True)
+class ForeignShards:
+    """Shards that `pack` did not write, as they are now."""
+
+    location: str  # For messages.
+    splits: _Splits
+    classes: list[str] | None  # Those of a `classes.txt` beside them.
+    fields: Fields
+    head_bytes: int | None = None  # If given, only so much of each shard is indexed.
+
+    @cached_property
+    def folder(self) -> Path:
+        """The folder of their index."""
+        key = cache.key_of(VERSION, self.splits, self.classes, self.fields)
+        return cache_dir("index") / (f"{key}-{self.head_bytes}" if self.head_bytes else key)
+
+    def indexed(self) -> Catalog | None:
+        """Return the dataset, or None if its index is absent or damaged."""
+        manifest = _load_manifest(self.folder, self.splits)
+        return Catalog(self.location, manifest, self.folder, packed=False) if manifest else None
+
+    def scan(self, shard: Shard) -> Scan:
+        """Return what the shard holds, from the cache if it has been read before."""
+        return cached_scan(shard, self.fields, self.head_bytes)
+
+    def index(self, cache_gb: float) -> Catalog:
+        """Return the dataset, having read the shards that were never scanned. Other processes wait."""
+        with FileLock(f"{self.folder}.lock"):
+            catalog = self.indexed()
+            if catalog is None:
+                catalog = Catalog(self.location, _write_indexes(self), self.folder, packed=False)
+                _add_survey(catalog, cache_gb)
+                _store_manifest(self.folder, catalog.manifest)
+        return catalog
+
+
 def open_dataset(path: str, fields: Fields, cache_gb: float) -> Catalog:
     """Return the dataset at `path`, whether `pack` wrote it or not.
 
@@ -56,23 +95,36 @@ def open_dataset(path: str, fields: Fields, cache_gb: float) -> Catalog:
         fields: The members that hold each part of a sample, in shards that `pack` did not write.
         cache_gb: The bound on the local cache of remote shards.
     """
+    found = find_dataset(path, fields)
+    return found if isinstance(found, Catalog) else found.index(cache_gb)
+
+
+def find_dataset(path: str, fields: Fields) -> Catalog | ForeignShards:
+    """Return the dataset at `path` if it has an index, and otherwise its shards."""
     location = locate(path)
     packed = open_packed(location)
     if packed:
         return packed
-    splits = {split: _identify(names) for split, names in find_shards(location).items()}
-    classes = _classes_beside(splits["train"][0].name)
-    folder = cache_dir("index") / cache.key_of(VERSION, splits, classes, fields)
-    where = shown(location)
-    manifest = _load_manifest(folder, splits)
-    if manifest is None:
-        with FileLock(f"{folder}.lock"):  # One rank indexes while the others wait.
-            manifest = _load_manifest(folder, splits)
-            if manifest is None:
-                manifest = _write_indexes(where, splits, classes, fields, folder)
-                _add_survey(Catalog(where, manifest, folder, packed=False), cache_gb)
-                _store_manifest(folder, manifest)
-    return Catalog(where, manifest, folder, packed=False)
+    shards = foreign_shards(location, find_shards(location), fields)
+    return shards.indexed() or shards
+
+
+def foreign_shards(location: str, names: dict[str, list[str]], fields: Fields) -> ForeignShards:
+    """Return the shards that `names` lists for each split, having checked that each can be read."""
+    splits = {split: _identify(listed) for split, listed in names.items()}
+    return ForeignShards(shown(location), splits, _classes_beside(names["train"][0]), fields)
+
+
+def scans_of(dataset: ForeignShards, shards: Sequence[Shard], processes: int) -> Iterator[Scan]:
+    """Yield the scan of each of these shards, which up to so many processes read."""
+    workers = 0
+    if sum(shard.bytes for shard in shards) > _PARALLEL_BYTES:
+        workers = min(processes, MAX_WORKERS, len(shards) // 2)
+    return prefetch(partial(_scan_one, dataset, shards), range(len(shards)), workers)
+
+
+def _scan_one(dataset: ForeignShards, shards: Sequence[Shard], number: int) -> Scan:
+    return dataset.scan(shards[number])
 
 
 def _identify(names: list[str]) -> list[Shard]:
@@ -109,72 +161,90 @@ def _load_manifest(folder: Path, splits: _Splits) -> Manifest | None:
     return manifest
 
 
-def _write_indexes(
-    location: str, splits: _Splits, classes: list[str] | None, fields: Fields, folder: Path
-) -> Manifest:
-    """Scan the shards, write each split's index into `folder`, and return a manifest that lacks shapes."""
-    scans = {split: _scan_split(split, shards, fields) for split, shards in splits.items()}
-    _check_fields(location, scans["train"], fields)
-    labels = {label for found in scans.values() for scan in found for label in scan.labels}
-    if not labels or not classes:
-        classes = sorted_classes(labels)
-    label_indices = class_indices(labels, classes, location)
-    roles = [role for role in ROLES if any(scan.has(role) for scan in scans["train"])]
+@dataclass
+class _Contents:
+    """What the shards of one split hold, without the rows, which may be too many for memory."""
+
+    count: int = 0
+    roles: set[str] = field(default_factory=set)  # That some sample has; "label" is one.
+    labels: set[str] = field(default_factory=set)
+    digests: list[str] = field(default_factory=list)
+    extensions: set[str] = field(default_factory=set)
+    imageless: int = 0
+
+    def add(self, scan: Scan) -> None:
+        self.count += len(scan.rows)
+        self.roles.update(filter(scan.has, (*ROLES, "label")))
+        self.labels.update(scan.labels)
+        self.digests.append(scan.digest)
+        self.extensions |= scan.extensions
+        self.imageless += scan.imageless
+
+
+def _write_indexes(dataset: ForeignShards) -> Manifest:
+    """Scan the shards, write each split's index, and return a manifest that lacks shapes."""
+    fields = dataset.fields
+    contents = {split: _scan_split(dataset, split) for split in dataset.splits}
+    train = contents["train"]
+    _check_fields(dataset.location, train, fields)
+    labels = {label for found in contents.values() for label in found.labels}
+    classes = dataset.classes if labels and dataset.classes else sorted_classes(labels)
+    label_indices = class_indices(labels, classes, dataset.location)
+    roles = [role for role in ROLES if role in train.roles]
     if labels:
         roles.append(LABEL_MEMBER)
-    indexes = {split: _join(found, roles, label_indices) for split, found in scans.items()}
-    for split, index in indexes.items():
-        cache.write(folder / index_name(split), npy_bytes(index))
+    for split, found in contents.items():
+        parts = _index_file(dataset, split, found.count, roles, label_indices)
+        cache.write_parts(dataset.folder / index_name(split), parts)
+    index = np.lib.format.open_memmap(dataset.folder / index_name("train"), mode="r")
     return Manifest(
-        splits={split: Split(count=len(indexes[split]), shards=shards) for split, shards in splits.items()},
+        splits={name: Split(count=contents[name].count, shards=dataset.splits[name]) for name in contents},
         classes=classes,
-        class_counts=class_counts(indexes["train"], len(classes)),
+        class_counts=class_counts(index, len(classes)),
         json_keys={"caption": member_and_key(fields.caption)[1], "vector": member_and_key(fields.vector)[1]},
-        digest=cache.key_of([scan.digest for scan in scans["train"]], classes, fields),
+        digest="" if dataset.head_bytes else cache.key_of(train.digests, classes, fields),
     )
 
 
-def _scan_split(split: str, shards: list[Shard], fields: Fields) -> list[Scan]:
-    workers = 0
-    if sum(shard.bytes for shard in shards) > _PARALLEL_BYTES:
-        workers = min(cores(), MAX_WORKERS, len(shards) // 2)
-    scans = []
+def _scan_split(dataset: ForeignShards, split: str) -> _Contents:
+    shards = dataset.splits[split]
+    contents = _Contents()
     with progress(f"Indexing {split} shards", len(shards)) as advance:
-        for scan in prefetch(partial(_scan_one, shards, fields), range(len(shards)), workers):
-            scans.append(scan)
+        for scan in scans_of(dataset, shards, cores()):
+            contents.add(scan)
             advance(1)
-    return scans
+    return contents
 
 
-def _scan_one(shards: list[Shard], fields: Fields, number: int) -> Scan:
-    return cached_scan(shards[number], fields)
-
-
-def _check_fields(location: str, scans: list[Scan], fields: Fields) -> None:
+def _check_fields(location: str, contents: _Contents, fields: Fields) -> None:
     """Refuse shards that have no images, or that lack a field that the user named."""
-    named = [role for role, field in fields if field != Fields.model_fields[role].default]
+    named = [role for role, member in fields if member != Fields.model_fields[role].default]
     for role in ("image", *sorted(named)):
-        if not any(scan.has(role) for scan in scans):
-            extensions = sorted({extension for scan in scans for extension in scan.extensions})
-            members = ", ".join(extensions[:20]) or "none"
+        if role not in contents.roles:
+            members = ", ".join(sorted(contents.extensions)[:20]) or "none"
             raise UserError(
                 f"No sample of {location} has its {role}. Set data.fields.{role}; members: {members}."
             )
-    imageless = sum(scan.imageless for scan in scans)
-    if imageless:
-        log.warning("Left out %d entries of %s that have no image.", imageless, location)
+    if contents.imageless:
+        log.warning("Left out %d entries of %s that have no image.", contents.imageless, location)
 
 
-def _join(scans: list[Scan], roles: list[str], label_indices: dict[str, int]) -> np.ndarray:
-    """Return one index from the scans of a split's shards, each of which numbers its labels its own way."""
-    parts = []
-    for number, scan in enumerate(scans):
-        rows = scan.rows[["shard", "label", *roles]].astype(index_type(roles))
+def _index_file(
+    dataset: ForeignShards, split: str, count: int, roles: list[str], label_indices: dict[str, int]
+) -> Iterator[bytes]:
+    """Yield the split's index as a .npy file, a shard at a time. Each scan numbers its labels its own way."""
+    row_type = index_type(roles)
+    header = io.BytesIO()
+    described = {"descr": np.lib.format.dtype_to_descr(row_type), "fortran_order": False, "shape": (count,)}
+    np.lib.format.write_array_header_1_0(header, described)
+    yield header.getvalue()
+    for number, shard in enumerate(dataset.splits[split]):
+        scan = dataset.scan(shard)
+        rows = scan.rows[["shard", "label", *roles]].astype(row_type)
         renumbered = np.array([*(label_indices[label] for label in scan.labels), -1])
         rows["shard"] = number
         rows["label"] = renumbered[rows["label"]]
-        parts.append(rows)
-    return np.concatenate(parts)
+        yield rows.tobytes()
 
 
 def _add_survey(catalog: Catalog, cache_gb: float) -> None:

@@ -62,7 +62,7 @@ class Manifest(BaseModel):
     text: Embeddings | None = None
     json_keys: dict[str, str] = {}  # For what lies inside a JSON member.
     skipped: dict[str, str] = {}  # By name, why a sample of the source could not be read.
-    digest: str  # Of the training samples and the classes.
+    digest: str  # Of the training samples and the classes. It is empty if only some were read.
 
     @field_validator("classes")
     @classmethod

@@ -74,15 +74,25 @@ class Scan:
             return cls(arrays["rows"], labels, digest, set(extensions), imageless)
 
 
-def cached_scan(shard: Shard, fields: Fields) -> Scan:
+def cached_scan(shard: Shard, fields: Fields, head_bytes: int | None = None) -> Scan:
     """Return the shard's scan. Each is kept, so that a failure or a changed shard costs that shard alone."""
-    path = _scans_folder(shard) / cache.key_of(VERSION, fields)
+    path = _scan_path(shard, fields, head_bytes)
     stored = cache.read(path)
     if stored:
         return Scan.from_bytes(stored)
-    found = scan(shard, fields)
+    found = scan(shard, fields, head_bytes)
     cache.write(path, found.to_bytes())
     return found
+
+
+def is_scanned(shard: Shard, fields: Fields) -> bool:
+    """Return whether the cache has a scan of the whole shard."""
+    return _scan_path(shard, fields).exists()
+
+
+def _scan_path(shard: Shard, fields: Fields, head_bytes: int | None = None) -> Path:
+    key = cache.key_of(VERSION, fields)
+    return _scans_folder(shard) / (f"{key}-{head_bytes}" if head_bytes else key)
 
 
 def forget_scans(shard: Shard) -> None:
@@ -99,10 +109,10 @@ def member_and_key(field: str) -> tuple[str, str]:
     return member.lstrip(".").lower(), key
 
 
-def scan(shard: Shard, fields: Fields) -> Scan:
-    """Read the whole shard, and return its samples."""
+def scan(shard: Shard, fields: Fields, head_bytes: int | None = None) -> Scan:
+    """Return the shard's samples: all of them, or those in about its first `head_bytes`."""
     label_member, _ = member_and_key(fields.label)
-    samples, digest = request(shard.name, lambda files: _read_shard(files, shard, label_member))
+    samples, digest = request(shard.name, lambda files: _read_shard(files, shard, label_member, head_bytes))
     where = shown(shard.name)
     rows = []
     labels: dict[str, int] = {}
@@ -143,16 +153,20 @@ class _HashedFile:
         return data
 
 
-def _read_shard(files: AbstractFileSystem, shard: Shard, label_member: str) -> tuple[list[_Sample], str]:
+def _read_shard(
+    files: AbstractFileSystem, shard: Shard, label_member: str, head_bytes: int | None
+) -> tuple[list[_Sample], str]:
     """Return the shard's samples and its SHA-256."""
     # Over HTTP, these make it one request with no ranges.
     options = {"block_size": 0, "size": shard.bytes} if is_http(shard.name) else {}
     with files.open(shard.name, "rb", **options) as file:
         hashed = _HashedFile(file, shard.bytes)
-        return _read_samples(hashed, shard, label_member), hashed.hash.hexdigest()
+        return _read_samples(hashed, shard, label_member, head_bytes), hashed.hash.hexdigest()
 
 
-def _read_samples(file: _HashedFile, shard: Shard, label_member: str) -> list[_Sample]:
+def _read_samples(
+    file: _HashedFile, shard: Shard, label_member: str, head_bytes: int | None
+) -> list[_Sample]:
     samples = []
     latest: dict[str, _Members] = {}  # By key. A key that repeats an extension starts another sample.
     try:
@@ -162,6 +176,8 @@ def _read_samples(file: _HashedFile, shard: Shard, label_member: str) -> list[_S
                     continue
                 key, extension = _key_and_extension(member.name)
                 if key not in latest or extension in latest[key]:
+                    if head_bytes and member.offset > head_bytes:
+                        return samples
                     latest[key] = {}
                     samples.append(_Sample(key, latest[key]))
                 is_label = f".{extension}".endswith(f".{label_member}") and member.size <= MAX_MEMBER_BYTES

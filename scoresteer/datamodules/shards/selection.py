@@ -56,7 +56,7 @@ def data_info(catalog: Catalog, settings: Data, validation_count: int) -> DataIn
         control_channels=manifest.channels["control"] if "control" in conditions else 0,
         autoencoder=autoencoder,
         text_encoder=text.encoder,
-        fingerprint=key_of(manifest.digest, image_shape),
+        fingerprint=key_of(manifest.digest, image_shape) if manifest.digest else "",
     )
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import MofNCompleteColumn, Progress
 
+from scoresteer import ranks
 from scoresteer.terminal import console
 
 _REDRAW_SECONDS = 0.2
@@ -14,7 +15,8 @@ _REDRAW_SECONDS = 0.2
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield the function that advances the bar. It draws with no thread, so that workers can be forked."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
+    hidden = ranks.rank() > 0 or not console.is_terminal
+    with Progress(*columns, console=console, auto_refresh=False, disable=hidden) as bar:
         task = bar.add_task(description, total=total)
         drawn_at = 0.0
 
