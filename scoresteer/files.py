@@ -1,8 +1,10 @@
-"""Files that are either whole or absent, and the folder for what can be computed again."""
+"""Files that are either whole or absent, and the folders for what can be computed again."""
 
 import itertools
 import json
 import os
+import shutil
+import stat
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -97,7 +99,45 @@ def unused(path: Path) -> Path:
 
 
 def cache_dir(kind: str) -> Path:
-    """Return `$SCORESTEER_CACHE/kind`, by default under the user's cache folder."""
+    """Return the folder for what all nodes and jobs share: `$SCORESTEER_CACHE/kind`, or the user's cache."""
     folder = Path(os.environ.get("SCORESTEER_CACHE") or platformdirs.user_cache_dir("scoresteer")) / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def local_cache_dir(kind: str, room: int = 0) -> Path:
+    """Return the folder for what one node keeps for itself, and may lose when its job ends.
+
+    That is `$SCORESTEER_LOCAL_CACHE/kind`. By default it is, in a SLURM job, a temporary folder on a disk of
+    the node that has `room` bytes free. With no such disk, or outside SLURM, it is `cache_dir(kind)`.
+    """
+    root = os.environ.get("SCORESTEER_LOCAL_CACHE") or _node_scratch(room)
+    if not root:
+        return cache_dir(kind)
+    folder = Path(root) / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _node_scratch(room: int) -> Path | None:
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    for parent in filter(None, (os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/tmp")):
+        folder = Path(parent) / f"scoresteer-{os.getuid()}"
+        with suppress(OSError):
+            if _is_on_own_disk(folder.parent) and shutil.disk_usage(parent).free >= room:
+                folder.mkdir(mode=0o700, exist_ok=True)
+                if _is_private(folder):
+                    return folder
+    return None
+
+
+def _is_on_own_disk(path: Path) -> bool:
+    """Return whether a block device holds `path`. A /tmp in memory would count against the job's limit."""
+    return os.major(path.stat().st_dev) != 0
+
+
+def _is_private(folder: Path) -> bool:
+    """Return whether the folder is ours alone. Anyone can make a folder or a link of its name in /tmp."""
+    status = folder.lstat()
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o077

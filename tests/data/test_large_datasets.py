@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from scoresteer import signals
+from scoresteer import files, signals
 from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.datamodules.shards import preview, scanning
 from scoresteer.errors import UserError
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 def foreign(folder, shards, samples=20):
     """Shards whose class is their own number."""
     for shard in range(shards):
-        files = {}
+        members = {}
         for n in range(samples):
-            files |= {f"{n}.png": saved(picture(shard + n, 4, 6)), f"{n}.cls": str(shard)}
-        write_tar(folder / f"{shard:03d}.tar", files)
+            members |= {f"{n}.png": saved(picture(shard + n, 4, 6)), f"{n}.cls": str(shard)}
+        write_tar(folder / f"{shard:03d}.tar", members)
     return folder
 
 
@@ -95,3 +95,32 @@ def test_a_job_that_is_stopped_after_every_shard_still_indexes_them_all(tmp_path
     assert open_data(Data(path=str(tmp_path))).info.class_counts == (20, 20, 20)
     assert len(contents(tmp_path)) == 60
     assert len(scanned) == 3
+
+
+@pytest.fixture
+def node_scratch(tmp_path, monkeypatch):
+    """The temporary folder of a SLURM job, on the only disk that its node has."""
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    monkeypatch.setenv("SLURM_TMPDIR", str(scratch))
+    monkeypatch.setattr(files, "_is_on_own_disk", lambda path: path == scratch)
+    return scratch
+
+
+def test_under_slurm_only_pages_go_to_the_node(tmp_path, server, own_cache, node_scratch):
+    foreign(tmp_path, 2)
+    contents(server.url + "/{000..001}.tar", cache_gb=0.01)
+    assert list(node_scratch.glob("*/pages/*.page"))
+    assert [path.name for path in node_scratch.glob("*/*")] == ["pages"]
+    assert {path.name for path in own_cache.iterdir()} == {"index", "scans"}
+
+
+def test_a_node_disk_is_used_only_if_it_is_roomy_and_private(tmp_path, own_cache, node_scratch, monkeypatch):
+    assert files.local_cache_dir("pages", room=10**18) == own_cache / "pages"
+    ours = files.local_cache_dir("pages").parent
+    assert ours.parent == node_scratch
+    ours.chmod(0o777)
+    assert files.local_cache_dir("pages") == own_cache / "pages"
+    monkeypatch.setenv("SCORESTEER_LOCAL_CACHE", str(tmp_path / "chosen"))
+    assert files.local_cache_dir("pages", room=10**18) == tmp_path / "chosen" / "pages"

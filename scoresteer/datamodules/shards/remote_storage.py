@@ -18,7 +18,7 @@ from scoresteer.datamodules.shards.manifest import Shard
 from scoresteer.datamodules.shards.requests import CutShort, request
 from scoresteer.datamodules.stream.order import LANES
 from scoresteer.errors import UserError
-from scoresteer.files import cache_dir, write_bytes
+from scoresteer.files import local_cache_dir, write_bytes
 
 # A page is stored as blocks with a checksum each, so that a small read checks little more than it takes.
 BLOCK = 4096
@@ -37,7 +37,7 @@ class RemoteStorage:
         self.shards = shards
         self.bound = bound
         self.page = min(max(bound // (4 * LANES), 2**16), 2**22)
-        self.folder = cache_dir("pages")
+        self.folder = local_cache_dir("pages", room=bound)
         self._keys = [cache.key_of(shard, self.page) for shard in shards]
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
