@@ -3,6 +3,7 @@ from . import diffusion as diffusion
 from . import metrics as metrics
 from . import networks as networks
 from . import steering as steering
+from . import watchdog as watchdog
 from .callbacks.grid import GuidanceGrid as GuidanceGrid
 from .callbacks.reward_watch import RewardWatch as RewardWatch
 from .datamodules.array_datamodule import ArrayDataModule as ArrayDataModule

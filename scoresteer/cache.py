@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from scoresteer.files import atomic, cache_dir
+from scoresteer.watchdog import locked
 
 SEAL_BYTES = 4
 _INITIAL_CHECKSUM = 1  # From zlib's own 0, a file of four NULs would be sound.
@@ -97,7 +96,7 @@ def check_once(key: str, check: Callable[[], None]) -> None:
     with ExitStack() as stack:
         try:
             passed = cache_dir("checks") / key
-            stack.enter_context(FileLock(f"{passed}.lock"))
+            stack.enter_context(locked(f"{passed}.lock"))
         except OSError:  # Local shards need no cache, and compute nodes may have a read-only home.
             check()
             return

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from scoresteer.watchdog.pulse import beat, waiting
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -43,7 +45,8 @@ def reduce(values: Tensor, largest: bool = False) -> Tensor:
     """Return the sum over ranks, or the maximum, on the CPU."""
     values = values.to("cpu", copy=True)
     if count() > 1:
-        dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, _hosts())
+        with waiting():
+            dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, _hosts())
     return values
 
 
@@ -57,7 +60,8 @@ def gather(value: T) -> list[T]:
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count() if rank() == 0 else []
-    dist.gather_object(value, values or None, dst=0, group=_hosts())
+    with waiting():
+        dist.gather_object(value, values or None, dst=0, group=_hosts())
     return values
 
 
@@ -72,6 +76,7 @@ def concatenated(values: Tensor) -> Tensor:
 
 def first(function: Callable[[], T]) -> T:
     """Run `function` on rank 0 alone. All get its result or raise its error, so none is left waiting."""
+    beat()
     if count() == 1:
         return function()
     outcome: list[Any] = [None, None]
@@ -80,7 +85,8 @@ def first(function: Callable[[], T]) -> T:
             outcome[0] = function()
         except Exception as error:
             outcome[1] = error
-    dist.broadcast_object_list(outcome, src=0, group=_hosts())
+    with waiting():
+        dist.broadcast_object_list(outcome, src=0, group=_hosts())
     result, failure = outcome
     if failure is not None:
         raise failure

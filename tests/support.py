@@ -183,6 +183,7 @@ def error_line(*arguments):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
         patch.setattr(command_line, "app", lambda prog_name: cli(*arguments))
         patch.setattr(logging, "getLogger", functools.partial(_spare_logger, logging.getLogger))
+        patch.setattr(command_line.watch, "last_until_exit", lambda: None)  # the tests go on after it
         command_line.main()
     return stop.value.code
 

@@ -13,6 +13,7 @@ from pytorch_lightning.loggers import WandbLogger
 
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Wandb, without_secrets
+from scoresteer.watchdog import patient
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Mirror(WandbLogger):
     def is_online(self) -> bool:
         return self.experiment.settings.mode == "online"
 
+    @patient()
     def alert(self, title: str, text: str) -> bool:
         """Send an alert, and return whether it went to a server that answers. Offline it is only recorded."""
         # W&B retries an alert for hours, and no timeout lets the job finish meanwhile.
@@ -97,6 +99,7 @@ def mirrored(run: Run, settings: Wandb, job: str) -> Iterator[list[Mirror]]:
         _finish(experiment, run, failed)
 
 
+@patient()
 def _finish(experiment: wandb.Run, run: Run, failed: bool) -> None:
     folder = run.path / "wandb" / Path(experiment.dir).parent.name
     with harmless("finishing"):
@@ -120,6 +123,7 @@ def _modes(settings: Wandb) -> list[Literal["online", "offline", "disabled"]]:
     return ["offline"]
 
 
+@patient()
 def _start(run: Run, settings: Wandb, job: str) -> wandb.Run | None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would use the network even when offline
     os.environ.setdefault("WANDB_SILENT", "true")

@@ -12,6 +12,7 @@ from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.diffusion.solvers import SOLVERS, Solver
 from scoresteer.errors import UserError, suggest
+from scoresteer.watchdog import beat
 
 Request = Condition | int | str | Sequence[int] | Sequence[str]
 
@@ -36,6 +37,7 @@ def integrate(
 
     for k, (t, s) in enumerate(pairwise(times)):
         x = solver.step(estimate, x, t, s, randomness.fork("step", k))
+        beat()
     return x
 
 

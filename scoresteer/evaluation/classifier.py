@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import filelock
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from scoresteer.evaluation.data import Images, choose
 from scoresteer.files import cache_dir
 from scoresteer.optim.seeding import seeded
 from scoresteer.pixels import from_pixels
+from scoresteer.watchdog import beat, locked
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class SmallClassifier(nn.Module):
 def trained_weights(data: Images, device: torch.device) -> dict[str, Tensor]:
     """Return the weights for this data. They are trained once, and then cached by its content."""
     path = cache_dir("classifiers") / f"{data.info.fingerprint}-{RECIPE}.safetensors"
-    with filelock.FileLock(path.with_suffix(".lock")):  # jobs that start together must share one classifier
+    with locked(path.with_suffix(".lock")):  # jobs that start together must share one classifier
         state = read_tensors(path)
         if state is None:
             log.info("Training the feature classifier on the real data; this happens once.")
@@ -93,4 +93,5 @@ def _train(data: Images, device: torch.device) -> SmallClassifier:
         optimizer.step()
         optimizer.zero_grad()
         rate.step()
+        beat()
     return network

@@ -14,6 +14,7 @@ from torch import Tensor
 from scoresteer import ranks
 from scoresteer.evaluation.estimates import BLOCK
 from scoresteer.terminal import console, printable
+from scoresteer.watchdog import beat
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ def in_step(n: int, chunk: int, poll: Poll, title: str) -> Iterator[Tensor]:
     hidden = ranks.rank() > 0 or not console.is_terminal
     shown = escape(printable(title))
     for start in track(starts, shown, console=console, transient=True, disable=hidden):
+        beat()
         poll()
         if start < len(mine):
             yield mine[start : start + chunk]

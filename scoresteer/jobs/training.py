@@ -16,6 +16,7 @@ from scoresteer import ranks, signals
 from scoresteer.callbacks.checkpoints import Checkpoints
 from scoresteer.callbacks.first_save import FirstSave
 from scoresteer.callbacks.grid import GuidanceGrid
+from scoresteer.callbacks.heartbeat import Heartbeat
 from scoresteer.callbacks.monitor import MetricsFile, Monitor
 from scoresteer.callbacks.preemption import Deadline, Preemption, vote
 from scoresteer.callbacks.wandb import mirrored
@@ -39,6 +40,7 @@ from scoresteer.records.run import Run
 from scoresteer.records.schemas import CheckpointHeader, Status
 from scoresteer.settings.config import Config
 from scoresteer.settings.model import Signature
+from scoresteer.watchdog import watch
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,8 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
         header = _header(run, config, assembly.signature)
         saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
         monitor = Monitor(run, config.trainer.enable_progress_bar)
-        callbacks = [timer, saver, FirstSave(run, saver), Preemption(), *scorers, monitor]
+        heartbeat = Heartbeat(config.execution.hang_seconds)
+        callbacks = [heartbeat, timer, saver, FirstSave(run, saver), Preemption(), *scorers, monitor]
         metrics = MetricsFile(run)
         loggers: list[Logger] = [metrics]
         if ranks.rank() == 0:
@@ -79,6 +82,7 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
         trainer = make_trainer(config.trainer, layout, step, callbacks, loggers)
 
         _report(run, state="running", step=step, job=job, seconds_left=None, error=None)
+        watch.report_to(run.lasting_path / run.status.name)
         with _reporting_the_end(run, trainer, metrics):
             trainer.fit(module, datamodule=assembly.data)
             metrics.flush()

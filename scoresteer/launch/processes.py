@@ -17,10 +17,12 @@ from typing import TYPE_CHECKING, NoReturn
 from scoresteer.errors import UserError
 from scoresteer.host import Layout, cores
 from scoresteer.jobs.failures import LOST_RANK
+from scoresteer.launch.rendezvous import process_group
 from scoresteer.launch.slurm.commands import run_command
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
 from scoresteer.signals import STOPS, Stopped
+from scoresteer.watchdog import pulse, watch
 
 if TYPE_CHECKING:
     import torch
@@ -82,10 +84,12 @@ def joined(settings: Trainer, is_command: bool = True) -> Iterator[Layout]:
             device = _device(settings, per_node)
         if is_command:
             _tune_process(device, nodes * per_node)
-        with _process_group(device, nodes * per_node):
-            yield Layout(nodes, per_node, device)
-        for child in children:
-            child.wait()
+        layout = Layout(nodes, per_node, device)
+        with process_group(layout):
+            yield layout
+        with pulse.patient():  # each has a guard of its own
+            for child in children:
+                child.wait()
     finally:
         for child in children:
             child.kill()
@@ -133,19 +137,6 @@ def _device(settings: Trainer, per_node: int) -> "torch.device":
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
     return device
-
-
-@contextmanager
-def _process_group(device: "torch.device", world: int) -> Iterator[None]:
-    import torch.distributed as dist
-
-    if world == 1 or dist.is_initialized():
-        yield
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def _tune_process(device: "torch.device", world: int) -> None:
@@ -206,6 +197,8 @@ def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:
         subprocess.Popen(command, env=env | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(1, count)
     ]
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    for number, child in enumerate(children, 1):
+        watch.adopt(child.pid, number)
     threading.Thread(target=_follow_children, args=(children,), daemon=True).start()
     return children
 

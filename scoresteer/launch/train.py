@@ -24,6 +24,7 @@ from scoresteer.records.run import Run
 from scoresteer.records.trained import TrainedRun
 from scoresteer.settings.config import Config
 from scoresteer.settings.writing import as_yaml
+from scoresteer.watchdog.watch import watching
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,12 @@ def train(config: ConfigSource, out: str | os.PathLike[str], overrides: Override
 def train_here(config: Config, run: Run, is_command: bool) -> Result | None:
     """Train in this process, as one of the job's ranks, and return the last grid."""
     run.hold()  # at once: renamed while the data is being opened, a run would otherwise start over
-    config = ready(config, run)
+    is_users_process = not is_command and not processes.launcher()
+    with watching(config.execution.hang_seconds, processes.rank(), is_users_process):
+        return _train_as_rank(ready(config, run), run, is_command)
+
+
+def _train_as_rank(config: Config, run: Run, is_command: bool) -> Result | None:
     with processes.joined(config.trainer, is_command) as layout:
         with heavy_imports(is_command):
             from scoresteer.jobs import training

@@ -14,6 +14,7 @@ from scoresteer.files import HeldFolder, unused, write_bytes, write_json
 from scoresteer.records import contents, copies, recovery
 from scoresteer.records.result import Result
 from scoresteer.records.schemas import Identity, Status
+from scoresteer.watchdog import patient
 
 log = logging.getLogger(__name__)
 
@@ -229,7 +230,8 @@ class Run:
 
         lock = filelock.FileLock(self.lasting_path / f".{job}.lock")
         try:
-            lock.acquire(LOCK_PATIENCE)
+            with patient():
+                lock.acquire(LOCK_PATIENCE)
         except filelock.Timeout:
             raise UserError(
                 f"Another `{job}` job is writing {self.path}. Stop it, or wait for it to end."

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from scoresteer.settings.section import NonNegative, Positive, Section
 
@@ -53,8 +53,16 @@ class EMA(Section):
     """More lengths to keep, for `evaluate --ema` to choose from. Each is another copy of the weights."""
 
 
+def _off_or_long_enough(seconds: float) -> float:
+    if 0 < seconds < 2:
+        raise ValueError("give at least 2 seconds, or 0 to turn the watchdog off.")
+    return seconds
+
+
 class Execution(Section):
     compile: bool | Literal["auto"] = "auto"
     """Compile each block with torch.compile. `auto` does so on GPUs only."""
     checkpoint_activations: bool = False
     """Compute each block's activations again in the backward pass, to save memory."""
+    hang_seconds: Annotated[float, Field(ge=0, le=10_000_000), AfterValidator(_off_or_long_enough)] = 600.0
+    """End a training job in which no rank has shown life for this long; 0 for never."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import Denoiser, Guided, check_labels, class_indices
 from scoresteer.errors import UserError
+from scoresteer.watchdog import patient
 
 Values = Tensor | ArrayLike  # one number for each sample
 
@@ -31,6 +32,7 @@ class Guide(nn.Module):
         self.keyword = next((name for name in ("label", "vector", "condition") if name in names), None)
         self.field = None if self.keyword == "condition" else self.keyword
 
+    @patient()  # it may ask a server, or a person
     def call(self, condition: Condition, *arguments: Tensor) -> Values:
         """Call the function with the part of the condition that it takes."""
         if self.keyword is None:

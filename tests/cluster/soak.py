@@ -4,6 +4,7 @@ Each life of the run gets one fault: SIGKILL, SIGTERM or SIGUSR1; to rank 0, ran
 trains, saves or evaluates. It fails on a hang, on a lost checkpoint, and on any differing bit at the end.
 """
 
+import contextlib
 import itertools
 import os
 import random
@@ -39,6 +40,12 @@ def launch(data, run, steps):
         return psutil.Popen(command, stdout=log, stderr=log, start_new_session=True)
 
 
+def other_ranks(process):
+    """Return the ranks that rank 0 has started. Its watchdog and its loader workers are its children too."""
+    with contextlib.suppress(psutil.Error):
+        return [child for child in process.children() if "SCORESTEER_PARENT" in child.environ()]
+
+
 def wait(condition, process):
     deadline = time.monotonic() + PATIENCE
     while not condition():
@@ -57,7 +64,7 @@ def reach(moment, run, process, rng):
         except FileNotFoundError:  # renamed under our eyes
             return []
 
-    wait(process.children, process)
+    wait(lambda: other_ranks(process), process)
     if moment == "start":
         time.sleep(rng.uniform(0, 4))
     elif moment == "save":
@@ -78,7 +85,7 @@ def strike(data, run, steps, fault, rng):
     process = launch(data, run, steps)
     try:
         reach(moment, run, process, rng)
-        ranks = [process, process.children()[0]]
+        ranks = [process, *other_ranks(process)]
         for victim in ranks if target == "all" else [ranks[int(target[-1])]]:
             victim.send_signal(number)
         process.wait(PATIENCE)

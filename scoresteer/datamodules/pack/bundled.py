@@ -4,18 +4,17 @@ import shutil
 from contextlib import suppress
 from importlib import resources
 
-import filelock
-
 from scoresteer.datamodules.pack.packing import pack
 from scoresteer.datamodules.shards.catalog import open_packed
 from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
+from scoresteer.watchdog import locked
 
 
 def bundled_shards() -> str:
     """Return the folder of the bundled images' shards, packed anew if they are absent or damaged."""
     out = cache_dir("shards") / "fashion-mnist"
-    with filelock.FileLock(out.with_suffix(".lock")):
+    with locked(out.with_suffix(".lock")):
         with suppress(UserError):
             if open_packed(str(out), exact=True):
                 return str(out)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 
 import numpy as np
-from filelock import FileLock
 
 from scoresteer import cache
 from scoresteer.datamodules.shards.files import Found, describe, heads, read_file, read_if_present
@@ -24,6 +23,7 @@ from scoresteer.datamodules.shards.manifest import (
 )
 from scoresteer.errors import Damaged, UserError
 from scoresteer.files import cache_dir
+from scoresteer.watchdog import locked
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _fetch_indexes(indexes: list[Found], key: str) -> Path:
         path = folder / PurePath(index.name).name
         if cache.is_sound(path):
             continue
-        with FileLock(f"{folder}.lock"):
+        with locked(f"{folder}.lock"):
             if not cache.is_sound(path):
                 cache.write(path, read_file(index.name))
     return folder

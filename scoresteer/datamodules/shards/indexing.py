@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from scoresteer import cache
 from scoresteer.datamodules.samples.images import decode
@@ -43,6 +42,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.host import cores
 from scoresteer.settings.data import Fields
+from scoresteer.watchdog import locked
 
 SURVEYED = 256  # The samples from which shapes and statistics are taken.
 _PARALLEL_BYTES = 2**25  # Below this, scanning is quicker than starting workers.
@@ -78,7 +78,7 @@ class ForeignShards:
 
     def index(self, cache_gb: float) -> Catalog:
         """Return the dataset, having read the shards that were never scanned. Other processes wait."""
-        with FileLock(f"{self.folder}.lock"):
+        with locked(f"{self.folder}.lock"):
             catalog = self.indexed()
             if catalog is None:
                 catalog = Catalog(self.location, _write_indexes(self), self.folder, packed=False)

@@ -19,6 +19,7 @@ from scoresteer.datamodules.shards.requests import CutShort, request
 from scoresteer.datamodules.stream.order import LANES
 from scoresteer.errors import UserError
 from scoresteer.files import local_cache_dir, write_bytes
+from scoresteer.watchdog import locked
 
 # A page is stored as blocks with a checksum each, so that a small read checks little more than it takes.
 BLOCK = 4096
@@ -71,7 +72,7 @@ class RemoteStorage:
             if part is None:
                 if not fetch:
                     return None
-                with FileLock(self.folder / f"{(shard * 31 + page) % _LOCKS}.lock"):
+                with locked(self.folder / f"{(shard * 31 + page) % _LOCKS}.lock"):
                     part = self._cached(shard, page, start, length)  # Another process may have fetched it.
                     if part is None:
                         part = self._fetch(shard, page)[start : start + length]

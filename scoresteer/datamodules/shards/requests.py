@@ -12,6 +12,7 @@ from fsspec import AbstractFileSystem
 from scoresteer.datamodules.shards.locations import is_http, is_remote, shown
 from scoresteer.errors import UserError, require
 from scoresteer.terminal import printable
+from scoresteer.watchdog import patient
 
 T = TypeVar("T")
 RETRY_SECONDS = (0.2, 1, 4, 15, 40)
@@ -50,6 +51,7 @@ def filesystem(location: str) -> AbstractFileSystem:
     return kind(**options)
 
 
+@patient()  # it has timeouts of its own
 def request(location: str, action: Callable[[AbstractFileSystem], T]) -> T:
     """Return `action` of the file system of `location`. A long run outlasts a short outage."""
     waits = list(RETRY_SECONDS) if is_remote(location) else []

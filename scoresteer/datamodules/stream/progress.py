@@ -7,6 +7,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from scoresteer import ranks
 from scoresteer.terminal import console
+from scoresteer.watchdog import beat
 
 _REDRAW_SECONDS = 0.2
 
@@ -22,6 +23,7 @@ def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
 
         def advance(steps: int) -> None:
             nonlocal drawn_at
+            beat()
             bar.advance(task, steps)
             if bar.get_time() > drawn_at + _REDRAW_SECONDS:
                 bar.refresh()

@@ -9,6 +9,7 @@ import traceback
 from scoresteer import signals
 from scoresteer.jobs.failures import explain
 from scoresteer.launch.startup import heavy_imports
+from scoresteer.watchdog import patient, watch
 
 with heavy_imports():
     import typer
@@ -69,6 +70,7 @@ def main() -> None:
     log.addHandler(handler)
     log.setLevel(logging.WARNING if processes.rank() else logging.INFO)
     log.propagate = False
+    watch.last_until_exit()
     try:
         app(prog_name="scoresteer")
     except signals.Stopped as stop:
@@ -81,6 +83,7 @@ def main() -> None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if signals.received == signal.SIGTERM:
                 sys.exit(1)
-            time.sleep(GRACE)
+            with patient():
+                time.sleep(GRACE)
         where = f" on rank {processes.rank()}" if processes.rank() else ""
         sys.exit(f"Error{where}: {printable(message)}")
