@@ -7,7 +7,7 @@ import shutil
 import stat
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -60,10 +60,15 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
+def partial_beside(path: Path) -> Path:
+    """Return a new hidden name for what is about to become `path`, or has ceased to be it."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, then rename: after any failure, `path` is what it was before."""
-    name = f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    name = partial_beside(path).name
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = HeldFolder(path.parent)  # a long write must outlast a renaming
@@ -90,6 +95,60 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder outlast a crash, on those file systems that can be asked to."""
+    descriptor = os.open(path, os.O_RDONLY)
+    with suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there. No half of a folder is ever seen under its name."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    doomed = partial_beside(path)
+    with suppress(FileNotFoundError):
+        path.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)  # NFS keeps the files that are open; a later job clears them
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Make `target` hard links to a file or to a folder's files, whole or not at all."""
+    _replace_tree(source, target, os.link)
+
+
+def copy_tree(source: Path, target: Path) -> None:
+    """Make `target` a copy of a file or a folder, whole or not at all."""
+    _replace_tree(source, target, _copy_file)
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as original, atomic(target) as copy:
+        shutil.copyfileobj(original, copy)
+
+
+def _replace_tree(source: Path, target: Path, place: Callable[[Path, Path], None]) -> None:
+    def mirror(original: Path, new: Path) -> None:  # `shutil.copytree` would turn the errors into text
+        if not original.is_dir():
+            place(original, new)
+            return
+        new.mkdir()
+        for child in original.iterdir():
+            mirror(child, new / child.name)
+
+    partial = partial_beside(target)
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            mirror(source, partial)
+            remove(target)
+            partial.rename(target)
+        finally:
+            remove(partial)
 
 
 def unused(path: Path) -> Path:

@@ -32,12 +32,16 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def host_group() -> dist.ProcessGroup:
+    """Return a new process group on the CPUs. Every rank must call it."""
+    return cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=PATIENCE))
+
+
 def _hosts() -> dist.ProcessGroup:
     """Return a process group on the CPUs. Using it never waits for an accelerator's queue."""
     world = cast("dist.ProcessGroup", dist.group.WORLD)
     if world not in _hosts_by_world:
-        group = cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=PATIENCE))
-        _hosts_by_world[world] = weakref.ref(group)
+        _hosts_by_world[world] = weakref.ref(host_group())
     return cast("dist.ProcessGroup", _hosts_by_world[world]())
 
 
@@ -55,13 +59,16 @@ def most(value: float) -> float:
     return reduce(torch.tensor(value, dtype=torch.float64), largest=True).item()
 
 
-def gather(value: T) -> list[T]:
-    """Return every rank's value in rank order on rank 0, and elsewhere an empty list."""
+def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Return every rank's value in rank order on rank 0, and elsewhere an empty list.
+
+    A thread other than the main one gives a `host_group` of its own.
+    """
     if count() == 1:
         return [value]
     values: list[Any] = [None] * count() if rank() == 0 else []
     with waiting():
-        dist.gather_object(value, values or None, dst=0, group=_hosts())
+        dist.gather_object(value, values or None, dst=0, group=group or _hosts())
     return values
 
 

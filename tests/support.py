@@ -16,9 +16,12 @@ import pytorch_lightning as pl
 import torch
 import typer
 
+from scoresteer.files import remove
 from scoresteer.launch import cli as command_line
 from scoresteer.launch.cli import app
 from scoresteer.networks import checkpoints
+from scoresteer.networks.checkpoints import schema
+from scoresteer.networks.checkpoints.writer import Writer
 from scoresteer.records.run import Run
 
 CLASSES = ["<b>red</b>", "green & co", "blue"]
@@ -107,9 +110,36 @@ def wait_for(condition, seconds=300):
     return value
 
 
+def read_checkpoint(path):
+    """Return a checkpoint as plain dicts in memory, which outlast its files."""
+    values, parts = schema.split(checkpoints.read(path))
+    copies = {part: {name: value.clone() for name, value in state.items()} for part, state in parts.items()}
+    return schema.joined(values, copies)
+
+
+def write_checkpoint(path, checkpoint):
+    remove(path)
+    writer = Writer()
+    writer.start(path, checkpoint)
+    writer.finish()
+
+
+def as_single_file(path, **changes):
+    """Write a checkpoint again as formats 1 and 2 stored theirs."""
+    checkpoint = read_checkpoint(path)
+    remove(path)
+    later_keys = ("divergence", "retention", "run")
+    older = {key: value for key, value in checkpoint.items() if key not in later_keys}
+    torch.save(older | {"format_version": 2} | changes, path)
+
+
+def shard_of(checkpoint, part):
+    return checkpoint / part / "00000.safetensors"
+
+
 def final_state(run):
     """Return all that training carries from step to step, as the run's newest checkpoint has it."""
-    checkpoint = checkpoints.newest_sound(run)[1]
+    checkpoint = read_checkpoint(checkpoints.newest_sound(run)[0])
     parts = ("step", "weights", "ema", "averages", "objective", "optimizer")
     return {part: checkpoint[part] for part in parts}
 

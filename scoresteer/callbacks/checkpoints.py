@@ -1,6 +1,8 @@
 """Saving and restoring the whole state of training."""
 
 import math
+from contextlib import suppress
+from functools import partial
 from typing import cast
 
 from pytorch_lightning import LightningModule, Trainer
@@ -9,12 +11,14 @@ from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.callbacks.retention import Retention
-from scoresteer.callbacks.rollback import resumed_divergence, roll_back
+from scoresteer.callbacks.rollback import RolledBack, recover, resumed_divergence
 from scoresteer.callbacks.step import EachStep, objective_of
+from scoresteer.errors import DiskFull
 from scoresteer.lightning_modules.objective import Objective
-from scoresteer.networks import checkpoints
-from scoresteer.networks.checkpoints import CheckpointData
-from scoresteer.networks.weights import collect, copy_into, trained_state
+from scoresteer.networks.checkpoints.restoring import restore
+from scoresteer.networks.checkpoints.schema import CheckpointData
+from scoresteer.networks.checkpoints.writer import Writer
+from scoresteer.networks.weights import trained_state
 from scoresteer.optim.divergence import Divergence
 from scoresteer.optim.logs import logging_period
 from scoresteer.optim.overflow import Diverged, Step
@@ -25,7 +29,7 @@ from scoresteer.signals import Stopped
 
 
 def optimizer_state(trainer: Trainer, module: Objective) -> dict[str, Tensor]:
-    """Return the optimiser's live tensors by name, so that they restore under any layout of ranks."""
+    """Return the optimiser's tensors on this rank by name, so that they restore under any layout of ranks."""
     named: dict[str, Tensor] = dict(module.model.named_parameters())
     named |= {f"objective/{name}": tensor for name, tensor in module.owned_state().items()}
     state = trainer.optimizers[0].state
@@ -33,7 +37,9 @@ def optimizer_state(trainer: Trainer, module: Objective) -> dict[str, Tensor]:
 
 
 class Checkpoints(EachStep):
-    """Saves and prunes checkpoints, and stops a run that has diverged at its last good one.
+    """Saves and prunes checkpoints, and takes a run that has diverged back to its last good one.
+
+    Every rank must make one.
 
     Args:
         run: The folder to save in.
@@ -59,6 +65,7 @@ class Checkpoints(EachStep):
         self.resume = resume
         self.periods = settings.every, settings.milestones, also_every
         self.saved = resume.get("step", 0)
+        self.writer = Writer()
         self.retention = Retention(run, settings, resume)
         self.divergence = Divergence()  # it is kept up on rank 0 alone
         timer.load_state_dict({"time_elapsed": {"train": resume.get("seconds", 0.0)}})
@@ -66,18 +73,22 @@ class Checkpoints(EachStep):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         objective = objective_of(module)
         objective.on_review = lambda steps: self._observe(steps, objective.tolerated_rise())
+        windows = ranks.first(lambda: self.run.describe().get("left_out", []))
+        objective.left_out = {step for first, last in windows for step in range(first, last + 1)}
         if self.resume:
             self._restore(trainer, objective)
 
     def _restore(self, trainer: Trainer, module: Objective) -> None:
-        copy_into(trained_state(module.model), self.resume["weights"])
-        copy_into(optimizer_state(trainer, module), self.resume["optimizer"])
-        copy_into(module.owned_state(), self.resume.get("objective", {}))
-        module.ema.load(self.resume)
+        restore(trained_state(module.model), self.resume["weights"])
+        restore(module.owned_state(), self.resume.get("objective", {}))
+        restore(optimizer_state(trainer, module), self.resume["optimizer"], is_whole=False)
+        others = self.resume.get("averages", {})
+        for length, weights in module.ema.kept.items():  # a new length starts from the main EMA
+            restore(weights, others.get(length, self.resume["ema"]), is_whole=False)
         if self.resume["precision"]:  # the loss scaler's, if the earlier job had one
             trainer.precision_plugin.load_state_dict(self.resume["precision"])
         self.divergence = ranks.first(lambda: resumed_divergence(self.run, self.resume, module))
-        cast("dict[str, object]", self.resume).clear()  # the caller holds it too, and it may be gigabytes
+        cast("dict[str, object]", self.resume).clear()  # the caller holds it too, and it may map gigabytes
 
     def on_step(self, trainer: Trainer, module: Objective) -> None:
         finished = module.progress >= 1
@@ -86,42 +97,68 @@ class Checkpoints(EachStep):
         saving = finished or any(map(self.due, periods))
         if saving or self.due(logging_period(trainer)):
             module.review()
-            ranks.first(lambda: self._stop_if_diverged(module.watched, finished))
+            ranks.first(partial(self._check, module.watched, finished))
         if saving:
             self.save(trainer, module)
+        if finished:
+            self.writer.finish()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.writer.finish()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Stopped):
             self.save(trainer, objective_of(module))
+            self.writer.finish()
         elif isinstance(exception, Diverged):
-            outcome = ranks.first(lambda: roll_back(self.run, self.divergence.good_checkpoint))
+            self.writer.finish()
+            outcome = ranks.first(partial(recover, self.run, self.divergence))
+            if outcome is None:
+                raise RolledBack from exception
             exception.args = (f"{exception} {outcome}",)
+        elif isinstance(exception, Exception):
+            self.writer.join()  # a checkpoint that was on its way is worth the wait
 
     def save(self, trainer: Trainer, module: Objective) -> None:
-        """Save this step, unless it has been saved. Every rank must call it."""
+        """Start to save this step, unless that has been done. Every rank must call it."""
         step = trainer.global_step
         if step == self.saved:
             return
         module.review()
         module.require_finite()
+        self.writer.finish()
+        ema = module.ema
         checkpoint: CheckpointData = {
             **self.header,
             "step": step,
             "seconds": ranks.most(self.timer.time_elapsed()),
-            "weights": collect(trained_state(module.model)),
-            "optimizer": collect(optimizer_state(trainer, module)),
-            "objective": collect(module.owned_state()),
-            **module.ema.save(),
+            "weights": trained_state(module.model),
+            "optimizer": optimizer_state(trainer, module),
+            "objective": module.owned_state(),
+            "ema": ema.state(),
+            "averages": {length: ema.state(length) for length in ema.kept if length != ema.length},
             "precision": trainer.precision_plugin.state_dict(),
+            "retention": ranks.first(partial(self.retention.update, step)),
         }
-        ranks.first(lambda: self._write(step, checkpoint, module.progress >= 1))
+        self.divergence.new_checkpoint = step
+        checkpoint["divergence"] = self.divergence.state()
+        ended_well = module.progress >= 1 and self.divergence.calm  # no later step will speak for this one
+        last_good = step if ended_well else self.divergence.good_checkpoint
+        self.writer.start(self.run.lasting_checkpoint(step), checkpoint, partial(self._tidy, last_good))
         self.saved = step
+
+    def _tidy(self, last_good: int) -> None:
+        self.retention.prune(last_good)
+        with suppress(DiskFull):  # the next save tries again
+            self.run.update_identity(has_saved=True)
 
     def _observe(self, steps: list[Step], tolerance: float) -> None:
         for step in steps:
             self.divergence.observe(step.number, step.values, tolerance, step.skipped)
 
-    def _stop_if_diverged(self, figure: str, finished: bool) -> None:
+    def _check(self, figure: str, finished: bool) -> None:
+        """Raise if a save has failed, or if the loss has been high for too long."""
+        self.writer.check()
         divergence = self.divergence
         if not divergence.is_lasting(self.step, finished):
             return
@@ -131,11 +168,3 @@ class Checkpoints(EachStep):
             f"been high since step {divergence.high_since:,}, and is {now} at step {self.step:,}. Lower "
             "optimizer.lr and run again."
         )
-
-    def _write(self, step: int, checkpoint: CheckpointData, finished: bool) -> None:
-        self.divergence.new_checkpoint = step
-        checkpoint["divergence"] = self.divergence.state()
-        checkpoint["retention"] = self.retention.update(step)
-        checkpoints.write(self.run.checkpoint(step), checkpoint)
-        ended_well = finished and self.divergence.calm  # no later step will speak for this checkpoint
-        self.retention.prune(step if ended_well else self.divergence.good_checkpoint)

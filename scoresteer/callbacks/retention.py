@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from scoresteer.errors import Damaged
+from scoresteer.files import remove
+from scoresteer.records.checkpoint_index import plain_values
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import last_passed_step
@@ -53,7 +54,7 @@ class Retention:
         """Delete all but the newest, the best, the milestones, the last that passed a check, and `last_good`.
 
         `last_good` is where a divergence would go back to. A milestone stays even if a later job changes
-        `checkpoint.milestones`, so each file's own config is read before it is deleted.
+        `checkpoint.milestones`, so each checkpoint's own config is read before it is deleted.
         """
         existing = self.run.checkpoints()
         kept = to_keep(list(existing), own_results(self.run), self.settings)
@@ -62,15 +63,15 @@ class Retention:
             if _may_be_milestone(step, existing[step]):
                 self.milestones.add(step)
             else:
-                existing[step].unlink(missing_ok=True)
+                remove(existing[step])
 
 
 def _may_be_milestone(step: int, path: Path) -> bool:
     """Return whether the checkpoint's own config calls it a milestone, or cannot be read to say."""
     try:
-        period = milestone_period(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        period = milestone_period(plain_values(path))
     except FileNotFoundError:
         return False
-    except Exception:  # a damaged archive can raise nearly anything, and a filesystem may fail for a moment
+    except (Damaged, OSError, KeyError):  # a file system may fail for a moment
         return True
     return bool(multiples([step], period))

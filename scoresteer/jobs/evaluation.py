@@ -195,6 +195,8 @@ def _candidates(
     is_saved: bool,
 ) -> list[Candidate]:
     """Return each method with the settings that it would have in a grid of its own."""
+    if opened.stored and changes.get("ema_lengths", opened.evaluation.ema_lengths):
+        opened = replace(opened, stored=opened.stored.in_memory())  # training may prune it during the grid
     with_ema = lru_cache(1)(opened.at)  # shared, so that one copy of the model is held at a time
     any_has_interval = any(how.has_interval for how in chosen)
     candidates = []

@@ -16,6 +16,7 @@ from scoresteer.callbacks.wandb import Mirror, mirrored
 from scoresteer.errors import Damaged, UserError
 from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report.page import write_report
+from scoresteer.files import link_tree, remove
 from scoresteer.jobs.evaluation import variants_of
 from scoresteer.models.data import open_shards
 from scoresteer.models.loading import open_on_every_rank
@@ -72,10 +73,11 @@ def _pin(run: Run) -> dict[int, Path]:
     """Return hard links to the checkpoints, which outlast pruning, and any that an interrupted night left."""
     folder = run.nightly / "pinned"
     folder.mkdir(parents=True, exist_ok=True)
+    for partial_link in list(folder.glob(".*.partial")):
+        remove(partial_link)
     for path in run.checkpoints().values():
         with suppress(FileNotFoundError):  # pruned just now
-            (folder / path.name).unlink(missing_ok=True)
-            (folder / path.name).hardlink_to(path)
+            link_tree(path, folder / path.name)
     links = {}
     for link in folder.iterdir():
         match = re.fullmatch(r"step-(\d+)\.pt", link.name)
@@ -172,5 +174,5 @@ class Night:
         if self.best and self.best.step == step:
             kept = self.run.checkpoints()
             if step not in kept and step < max(kept, default=0):
-                self.run.checkpoint(step).hardlink_to(link)
-        link.unlink()
+                link_tree(link, self.run.checkpoint(step))
+        remove(link)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.files import unused, write_text
+from scoresteer.files import remove, unused, write_text
 from scoresteer.jobs.user_files import check_folder_is_free
 from scoresteer.models.unread import in_effect
 from scoresteer.records import reward_checks
@@ -73,15 +73,14 @@ def _check_same_job(run: Run, config: Config, fingerprint: str | None) -> None:
         )
 
 
-def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) -> "CheckpointData":
-    """Tidy the locked folder up to the checkpoint to resume from, and return that: empty for a new run."""
+def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) -> int:
+    """Tidy the locked folder up to the checkpoint to resume from, and return its step: 0 for a new run."""
     check_trainable(run, config, fingerprint)
-    checkpoint = _checkpoint_to_resume(run, config, signature)
-    step = checkpoint.get("step", 0)
+    step = _checkpoint_to_resume(run, config, signature).get("step", 0)
     if step > (config.trainer.max_steps or step):
         raise UserError(f"{run.path} is at step {step}, past trainer.max_steps={config.trainer.max_steps}.")
-    for partial in run.path.glob("checkpoints/.*.partial"):  # first, as the disk may be full of them
-        partial.unlink()
+    for partial in list(run.path.glob("checkpoints/.*.partial")):  # first, as the disk may be full of them
+        remove(partial)
     versions = {name: metadata.version(name) for name in PACKAGES}
     stored = config.plain()
     run.update_identity(
@@ -101,7 +100,7 @@ def take_over(run: Run, config: Config, signature: Signature, fingerprint: str) 
     _set_aside_after(run, step)
     if step:
         log.info("Resuming from step %d.", step)
-    return checkpoint
+    return step
 
 
 def _checkpoint_to_resume(run: Run, config: Config, signature: Signature) -> "CheckpointData":

@@ -1,5 +1,6 @@
 """Assembling and running a training job."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,11 +15,11 @@ from pytorch_lightning.loggers import Logger
 
 from scoresteer import ranks, signals
 from scoresteer.callbacks.checkpoints import Checkpoints
-from scoresteer.callbacks.first_save import FirstSave
 from scoresteer.callbacks.grid import GuidanceGrid
 from scoresteer.callbacks.heartbeat import Heartbeat
 from scoresteer.callbacks.monitor import MetricsFile, Monitor
 from scoresteer.callbacks.preemption import Deadline, Preemption, vote
+from scoresteer.callbacks.rollback import RolledBack
 from scoresteer.callbacks.wandb import mirrored
 from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.errors import DiskFull, UserError
@@ -55,6 +56,13 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
 
     What a wrong setting could break is opened before the run's folder is touched. `job` is SLURM's id.
     """
+    while True:
+        with suppress(RolledBack):
+            return _fit(config, run, layout, job)
+        gc.collect()  # Lightning's cycles hold the last try's weights on the device
+
+
+def _fit(config: Config, run: Run, layout: Layout, job: str | None) -> Result | None:
     check_keys(config.trainer)
     config.check_batch(ranks.count())
     assembly = assemble(config, run)
@@ -74,7 +82,7 @@ def train(config: Config, run: Run, layout: Layout, job: str | None = None) -> R
         saver = Checkpoints(run, config.checkpoint, timer, header, resume, config.evaluation.every)
         monitor = Monitor(run, config.trainer.enable_progress_bar)
         heartbeat = Heartbeat(config.execution.hang_seconds)
-        callbacks = [heartbeat, timer, saver, FirstSave(run, saver), Preemption(), *scorers, monitor]
+        callbacks = [heartbeat, timer, saver, Preemption(), *scorers, monitor]
         metrics = MetricsFile(run)
         loggers: list[Logger] = [metrics]
         if ranks.rank() == 0:
@@ -120,6 +128,8 @@ def _reporting_the_end(run: Run, trainer: Trainer, metrics: MetricsFile) -> Iter
     """Say in status.json how training ended."""
     try:
         yield
+    except RolledBack:
+        raise
     except signals.Stopped as stop:
         _report(run, state="stopped", step=trainer.global_step)
         if ranks.rank() == 0:
@@ -143,19 +153,18 @@ def _claim(
     stack: ExitStack, run: Run, config: Config, signature: Signature, fingerprint: str
 ) -> checkpoints.CheckpointData:
     """Lock the run on rank 0, and give every rank the checkpoint to resume from: empty for a new run."""
-    checkpoint: checkpoints.CheckpointData = {}
 
-    def claim() -> int | None:
+    def claim() -> int:
         run.path.mkdir(parents=True, exist_ok=True)
         run.hold()
         stack.enter_context(run.locked("train"))
-        checkpoint.update(take_over(run, config, signature, fingerprint))
+        step = take_over(run, config, signature, fingerprint)
         pins.keep_reward(config, run)
-        return checkpoint.get("step")
+        return step
 
     step = ranks.first(claim)
     run.hold()
-    return checkpoints.read(run.checkpoint(step)) if step and not checkpoint else checkpoint
+    return checkpoints.read(run.lasting_checkpoint(step), needs=None) if step else {}
 
 
 def _header(run: Run, config: Config, signature: Signature) -> CheckpointHeader:

@@ -1,12 +1,11 @@
 """Keeping a new run off the user's own files."""
 
-import filecmp
 import os
 from pathlib import Path
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.records import contents, reward_checks
+from scoresteer.records import checkpoint_index, contents, reward_checks
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
@@ -42,7 +41,7 @@ def _taken(run: Run, config: Config) -> list[Path]:
 
 def _is_base(path: Path, config: Config) -> bool:
     """Return whether the file is the job's base, or the copy of it that a job makes before its run begins."""
-    if config.base is None or not path.is_file():
+    if config.base is None or not path.exists():
         return False
     sources = [Path(config.base), *Run(config.base).checkpoints().values()]
-    return any(source.is_file() and filecmp.cmp(source, path) for source in sources)
+    return any(checkpoint_index.are_same(source, path) for source in sources)

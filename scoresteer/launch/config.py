@@ -100,7 +100,7 @@ def _built(keys: Keys) -> Config:
     if config.trainer.strategy == "fsdp" and not task.can_shard:
         raise UserError(f"The task {config.task!r} runs under DDP only. Leave out trainer.strategy.")
     if task.options:
-        config = config.with_value("objective", task.options.given(config.objective).model_dump(mode="json"))
+        config = config.with_value("objective", task(config).own_settings.model_dump(mode="json"))
     task(unread.in_effect(config)).check()
     return config
 

@@ -47,7 +47,7 @@ def checked(config: Config, run: Run) -> Config:
 
 def _check_fits(model: Architecture) -> None:
     """Refuse a network too large for the host's memory, where building it would get the process killed."""
-    needed = BYTES_PER_WEIGHT * getattr(model, model.backbone).weights
+    needed = BYTES_PER_WEIGHT * model.size.weights
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
         raise UserError(

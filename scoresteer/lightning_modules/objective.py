@@ -12,7 +12,7 @@ from scoresteer.datamodules.unpacking import unpack
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
-from scoresteer.networks.checkpoints import SavedEMAs
+from scoresteer.networks.checkpoints.schema import SavedEMAs
 from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
 from scoresteer.optim import owned
 from scoresteer.optim.ema import EMA
@@ -95,6 +95,7 @@ class Objective(LightningModule, Generic[Model]):
         self.meters = {"train": Meter(finite_only=True), "val": Meter()}
         self.journal = Journal()
         self.on_review: Callable[[list[Step]], None] | None = None  # it runs on rank 0
+        self.left_out: set[int] = set()  # the steps whose updates a rollback has dropped
         self.progress = 0.0  # the share of the budget that is spent
         self.samples_per_step = 0
         self.latest: dict[str, float] = {}  # the training figures that were logged last
@@ -209,8 +210,8 @@ class Objective(LightningModule, Generic[Model]):
         norm = clip([p.grad for p in parameters if p.grad is not None], limit)
         self.meters["train"].add({"gradient_norm": norm[None]})
         skip = ~norm.isfinite()
-        self._muon.skip = skip
         step = self.global_step + 1
+        self._muon.skip = skip | (step in self.left_out)
         if getattr(self.trainer.precision_plugin, "scaler", None):  # it finds its scale by overflowing
             skip = skip & self.journal.overflowed(step)
         self.statistics.restore_if(skip)

@@ -1,15 +1,14 @@
 """The frozen base of an adapter or guide: pinned when training starts, and verified whenever it opens."""
 
-import filecmp
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
 
 from scoresteer.errors import UserError
-from scoresteer.files import atomic
+from scoresteer.files import copy_tree, link_tree
 from scoresteer.networks.identity import base_digest
+from scoresteer.records.checkpoint_index import are_same
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
@@ -72,15 +71,14 @@ def link(base: Run, step: int) -> bool:
     """Keep the run's checkpoint from pruning by a hard link, and return whether its folder allowed that."""
     kept = _kept(base, step)
     with suppress(OSError):
-        kept.parent.mkdir(exist_ok=True)
-        kept.hardlink_to(base.checkpoint(step))
-    return kept.exists() and filecmp.cmp(kept, base.checkpoint(step))
+        if not kept.exists():
+            link_tree(base.checkpoint(step), kept)
+    return are_same(kept, base.checkpoint(step))
 
 
 def _keep(base: Run, step: int, copy: Path) -> Path:
     """Return where the checkpoint stays: in its own run by a link, or else in `copy`."""
     if link(base, step):
         return base.path
-    with base.checkpoint(step).open("rb") as original, atomic(copy) as file:
-        shutil.copyfileobj(original, file)
+    copy_tree(base.checkpoint(step), copy)
     return copy

@@ -4,17 +4,17 @@ A config's `pins` has, for each such model, a hash of its files under its role, 
 `ROLE_revision`. A pinned revision is the one that loads, and files with another hash are refused.
 """
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
-from scoresteer.files import atomic
+from scoresteer.files import copy_tree
 from scoresteer.models.tasks.task import Task
 from scoresteer.networks import checkpoints, hub
 from scoresteer.networks.imports import imports_digest
 from scoresteer.networks.weights import short_hash
+from scoresteer.records import checkpoint_index
 from scoresteer.records.reward_checks import CODE_COPY, PREDICTOR_COPY
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -126,7 +126,9 @@ def _reward_digest(reward: str) -> str:
     digests = []
     for word in reward_parts(reward)[1]:
         path = Path(word)
-        if path.is_dir():
+        if (path / checkpoint_index.NAME).is_file():
+            digests.append(hub.file_digest(path / checkpoint_index.NAME))
+        elif path.is_dir():
             digests += [hub.file_digest(file) for file in sorted(path.glob("*.safetensors"))]
         elif path.is_file() and path.suffix != ".py":
             digests.append(hub.file_digest(path))
@@ -138,8 +140,7 @@ def keep_reward(config: Config, run: Run) -> None:
     originals = {CODE_COPY: _reward_file(config.reward or ""), PREDICTOR_COPY: config.pins.get(PREDICTOR)}
     for name, original in originals.items():
         if original and not _resumes_with(run, name):
-            with Path(original).open("rb") as source, atomic(run.path / name) as copy:
-                shutil.copyfileobj(source, copy)
+            copy_tree(Path(original), run.path / name)
 
 
 def _resumes_with(run: Run, name: str) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 from scoresteer.errors import UserError
 from scoresteer.models import places
 from scoresteer.networks import checkpoints
+from scoresteer.records import checkpoint_index
 from scoresteer.records.ranking import on_own_data
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import last_unhacked_step
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 EXPORT_INDEX = "scoresteer.json"
 EXPORT_WEIGHTS = "model.safetensors"
-Weights = dict[str, Tensor]
+Weights = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,20 @@ class Stored:
     config: Config
     signature: Signature
     step: int
-    emas: dict[float, Weights] = field(repr=False)  # by length, with that of `config.ema.length` first
+    emas: Mapping[float, Weights] = field(repr=False)  # by length, with that of `config.ema.length` first
     results: Sequence[Result] = ()  # those against its own data
     run: Run | None = None
 
     @property
     def weights(self) -> Weights:
         return next(iter(self.emas.values()))
+
+    def in_memory(self) -> Self:
+        """Return this model with every EMA read, for work that may outlast the checkpoint."""
+        emas = {
+            length: {name: value.clone() for name, value in ema.items()} for length, ema in self.emas.items()
+        }
+        return replace(self, emas=emas)
 
     def with_ema(self, length: float | None) -> Self:
         """Return this model with only the EMA of that length, or as it is for None."""
@@ -58,7 +66,8 @@ class Stored:
 def is_ours(name: str | Path) -> bool:
     """Return whether this names a run, a checkpoint or an export."""
     path = Path(name).expanduser()
-    return Run(name).exists() or (path / EXPORT_INDEX).exists() or path.suffix == ".pt"
+    has_index = (path / EXPORT_INDEX).exists() or (path / checkpoint_index.NAME).exists()
+    return Run(name).exists() or has_index or path.suffix == ".pt"
 
 
 def read_stored(name: str | Path, step: int | None = None) -> Stored | None:
@@ -74,8 +83,8 @@ def read_stored(name: str | Path, step: int | None = None) -> Stored | None:
         return _read_run(run, _before_hacking(run) if step is None else step)
     if step is not None:
         raise UserError(f"{name} is not a run, so it has no steps to choose from.")
-    if path.is_file():
-        checkpoint = checkpoints.read(path)
+    if checkpoint_index.is_checkpoint(path):
+        checkpoint = checkpoints.read(path, checkpoints.to_sample)
         run = Run(run.path.parent.parent)
         is_in_run = run.checkpoint(checkpoint["step"]) == path.absolute() and run.exists()
         return _of_checkpoint(checkpoint, run if is_in_run else None)
@@ -89,10 +98,10 @@ def read_stored(name: str | Path, step: int | None = None) -> Stored | None:
 
 def _read_run(run: Run, step: int | None) -> Stored:
     if step is None:
-        return _of_checkpoint(checkpoints.newest_sound(run)[1], run)
+        return _of_checkpoint(checkpoints.newest_sound(run, checkpoints.to_sample)[1], run)
     if step not in run.checkpoints():
         raise UserError(f"{run.path} has no checkpoint at step {step}. It has: {list(run.checkpoints())}.")
-    return _of_checkpoint(checkpoints.read(run.checkpoint(step)), run)
+    return _of_checkpoint(checkpoints.read(run.checkpoint(step), checkpoints.to_sample), run)
 
 
 def _of_checkpoint(checkpoint: Mapping[str, Any], run: Run | None) -> Stored:

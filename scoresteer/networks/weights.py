@@ -37,14 +37,19 @@ def collect(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return collected
 
 
+def check_fit(state: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
+    """Refuse saved tensors, given by their shapes, unless all names and shapes are those of the live ones."""
+    wrong = sorted(state.keys() ^ shapes.keys())
+    if not wrong:
+        wrong = [name for name in state if state[name].shape != shapes[name]]
+    if wrong:
+        raise UserError(f"The saved weights do not fit the model: {len(wrong)} differ, such as {wrong[0]!r}.")
+
+
 @torch.no_grad()
 def copy_into(state: Mapping[str, Tensor], saved: Mapping[str, Tensor]) -> None:
     """Overwrite live, perhaps sharded, tensors with saved whole ones. Names and shapes must all match."""
-    wrong = sorted(state.keys() ^ saved.keys())
-    if not wrong:
-        wrong = [name for name in state if state[name].shape != saved[name].shape]
-    if wrong:
-        raise UserError(f"The saved weights do not fit the model: {len(wrong)} differ, such as {wrong[0]!r}.")
+    check_fit(state, {name: tensor.shape for name, tensor in saved.items()})
     for name, tensor in state.items():
         tensor.copy_(ranks.shard_like(tensor, saved[name].to(tensor.device)))
 

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from scoresteer.networks.checkpoints import SavedDivergence
+from scoresteer.networks.checkpoints.schema import SavedDivergence
 
 # Samples in the two windows. Each also holds at least the whole of the last step.
 SHORT = 8
@@ -41,6 +41,7 @@ class Divergence:
     median: float = math.nan  # of the short window
     high_since: int | None = None
     calm: bool = True
+    last_calm: int = 0  # the step
     good_checkpoint: int = 0  # 0 for none
     new_checkpoint: int | None = None  # no loss has been measured with its weights yet
     skipping: bool = False  # whether the last step's update was skipped
@@ -70,6 +71,8 @@ class Divergence:
         ceiling = self.lowest_level + max(abs(self.lowest_level), tolerance)
         calm_limit = self.lowest_median + CALM * max(abs(self.lowest_median), tolerance)
         self.calm = self.median <= ceiling and at_least <= calm_limit
+        if self.calm:
+            self.last_calm = step
         if min(self.median, at_least) > ceiling:
             self.high_since = self.high_since or step
         else:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer import ranks
-from scoresteer.networks.checkpoints import SavedEMAs
+from scoresteer.networks.checkpoints.schema import SavedEMAs
 from scoresteer.networks.weights import collect, copy_into, trained_state
 from scoresteer.settings.evaluation import no_such_average
 
@@ -89,7 +89,7 @@ class EMA(Generic[Model]):
         """Restore what `save` gave. A length that it lacks resumes from the main EMA."""
         started = bool(self.weights)
         others = checkpoint.get("averages", {})
-        self.kept = {length: others.get(length, checkpoint["ema"]) for length in self.kept}
+        self.kept = {length: dict(others.get(length, checkpoint["ema"])) for length in self.kept}
         if started:
             self.start()
 

@@ -1,15 +1,13 @@
 """What a run's other files say when its run.json cannot."""
 
-import io
-import pickle
 import re
 import secrets
-import zipfile
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from scoresteer.records import contents
+from scoresteer.errors import Damaged
+from scoresteer.records import checkpoint_index, contents
 from scoresteer.records.schemas import CheckpointHeader, Identity
 from scoresteer.settings.data import OPERATIONAL
 from scoresteer.settings.job import without_secrets
@@ -92,28 +90,12 @@ def has_saved(folder: Path, identity: Identity) -> bool:
     return any(0 < period < reached for period in periods)
 
 
-class _Tensorless(pickle.Unpickler):
-    """Reads a checkpoint's plain values without torch. It imports nothing, so it can run no code."""
-
-    def find_class(self, module: str, name: str) -> Callable[..., object]:
-        return lambda *arguments: {}
-
-    def persistent_load(self, key: object) -> None:
-        return None
-
-
 def _newest_header(folder: Path) -> CheckpointHeader | None:
     for path in reversed(contents.checkpoint_paths(folder).values()):
-        with path.open("rb") as file:
-            try:
-                with zipfile.ZipFile(file) as archive:
-                    [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-                    header = _Tensorless(io.BytesIO(archive.read(name))).load()
-                has_keys = {"format_version", "signature"} <= header.keys()
-                if has_keys and contents.is_resolved(header["config"]):
-                    return header
-            except MemoryError:
-                raise
-            except Exception:  # damage can surface as nearly any error
-                continue
+        with suppress(Damaged):
+            header = checkpoint_index.plain_values(path)
+            if {"format_version", "signature"} <= header.keys() and contents.is_resolved(
+                header.get("config")
+            ):
+                return cast(CheckpointHeader, header)
     return None

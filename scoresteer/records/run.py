@@ -181,6 +181,10 @@ class Run:
     def checkpoint(self, step: int) -> Path:
         return contents.checkpoint_path(self.path, step)
 
+    def lasting_checkpoint(self, step: int) -> Path:
+        """Return the checkpoint's path under `lasting_path`."""
+        return contents.checkpoint_path(self.lasting_path, step)
+
     def checkpoints(self) -> dict[int, Path]:
         """Return the checkpoints by step, oldest first."""
         return contents.checkpoint_paths(self.path)

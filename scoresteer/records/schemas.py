@@ -31,6 +31,7 @@ class Identity(RunLabel, ModelDescription, total=False):
 
     versions: dict[str, str]  # of Python and of the packages, at the latest job
     has_saved: bool  # whether the run has had a checkpoint, and so must never start over
+    left_out: list[list[int]]  # the first and last of each series of steps whose updates a rollback dropped
 
 
 class CheckpointHeader(ModelDescription, total=False):

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
-from scoresteer.networks import checkpoints
+from scoresteer.files import remove
 from scoresteer.networks.identity import base_digest
 from scoresteer.networks.weights import digest, trained_state
 from scoresteer.records.run import Run
 from tests.adapters.helpers import TASKS, adapt, adapt_arguments, assert_names_no_path, inputs
-from tests.support import assert_identical, cli, own_trainer, spawn, train
+from tests.support import assert_identical, cli, own_trainer, read_checkpoint, spawn, train
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +40,10 @@ def images(out, *arguments):
 @pytest.mark.parametrize("task", TASKS)
 def test_a_resumed_run_is_identical_and_holds_only_the_adapter(task, runs, tmp_path):
     copy = Run(shutil.copytree(runs[task].path, tmp_path / "copy"))
-    copy.checkpoint(4).unlink()
+    remove(copy.checkpoint(4))
     cli("train", copy.config, "--out", copy.path)
     assert_identical(copy, runs[task])
-    stored = checkpoints.read(copy.checkpoint(4))
+    stored = read_checkpoint(copy.checkpoint(4))
     for part in ("weights", "ema", "optimizer"):
         assert all(name.startswith("adapters.") or ".lora_" in name for name in stored[part])
     base = ss.load(stored["config"]["base"])
@@ -92,7 +92,7 @@ for folder, (arguments, expected) in torch.load(sys.argv[1]).items():
 def test_two_ranks_train_what_one_does(task, base, strategy, pipelines, captioned, tmp_path):
     one = adapt(task, pipelines / base, tmp_path / "one", f"data.path={captioned}", "optimizer.lr=1e-5")
     spawn("train", one.config, "--out", tmp_path / "two", "trainer.devices=2", f"trainer.strategy={strategy}")
-    moments = (checkpoints.read(run.checkpoint(4))["optimizer"] for run in (one, Run(tmp_path / "two")))
+    moments = (read_checkpoint(run.checkpoint(4))["optimizer"] for run in (one, Run(tmp_path / "two")))
     torch.testing.assert_close(*moments, rtol=1e-2, atol=1e-5)
 
 
@@ -127,7 +127,7 @@ def test_the_base_is_pinned(run_copy, tiny_shards, tmp_path):
     run = adapt("adapter", run_copy.path, tmp_path / "run")
     expected = images(tmp_path / "before", run.path)
     train(tiny_shards, run_copy.path, "trainer.max_steps=20", "checkpoint.keep=1", "evaluation.every=0")
-    run_copy.checkpoint(12).unlink(missing_ok=True)  # as pruning does
+    remove(run_copy.checkpoint(12))  # as pruning does
     assert images(tmp_path / "after", run.path) == expected
 
     moved = run_copy.path.rename(tmp_path / "moved")

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 import scoresteer as ss
-from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from tests.cluster.test_slurm import logs, queue, submit
-from tests.support import cli, train, wait_for
+from tests.support import cli, read_checkpoint, train, wait_for, write_checkpoint
 
 pytestmark = pytest.mark.xdist_group("slurm")
 LINE = "export TOKEN=hunter2 # é 😀"
@@ -112,10 +111,10 @@ def test_so_do_those_of_a_run_that_has_not_started(cluster, tiny_shards, tmp_pat
 
 
 def test_a_regression_is_mailed_and_a_replaced_script_does_not_join_the_chain(cluster, run_copy):
-    broken = checkpoints.read(run_copy.checkpoint(12))
+    broken = read_checkpoint(run_copy.checkpoint(12))
     for name in ("network.head.weight", "network.head.bias"):
         broken["ema"][name].mul_(0).sub_(9)
-    checkpoints.write(run_copy.checkpoint(14), broken | {"step": 14})
+    write_checkpoint(run_copy.checkpoint(14), broken | {"step": 14})
     identity = run_copy.describe()
     identity["config"]["nightly"]["sigmas"] = 0.01
     run_copy.identity.write_text(json.dumps(identity))

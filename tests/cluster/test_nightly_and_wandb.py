@@ -9,10 +9,18 @@ import wandb
 
 import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
+from scoresteer.files import remove
 from scoresteer.jobs.nightly import regression
 from scoresteer.launch.cli.dashboard import workspace
-from scoresteer.networks import checkpoints
-from tests.support import assert_identical, cli, latest_result, train, wandb_records
+from tests.support import (
+    assert_identical,
+    cli,
+    latest_result,
+    read_checkpoint,
+    train,
+    wandb_records,
+    write_checkpoint,
+)
 
 
 def night(run):
@@ -24,7 +32,7 @@ def test_each_checkpoint_is_scored_once_even_if_pruned_meanwhile(run_copy, monke
 
     def prune_and_score(grid, result, *arguments):
         scored.append(result.step)
-        run_copy.checkpoint(8).unlink(missing_ok=True)
+        remove(run_copy.checkpoint(8))
         return add_cell(grid, result, *arguments)
 
     monkeypatch.setattr(Grid, "_add_cell", prune_and_score)
@@ -38,12 +46,12 @@ def test_each_checkpoint_is_scored_once_even_if_pruned_meanwhile(run_copy, monke
 
 def test_a_bad_checkpoint_costs_no_other_its_score_and_a_pruned_best_comes_back(run_copy, monkeypatch):
     for step, bias in [(6, torch.nan), (12, -9.0)]:
-        saved = checkpoints.read(run_copy.checkpoint(step))
+        saved = read_checkpoint(run_copy.checkpoint(step))
         saved["ema"]["network.head.bias"].fill_(bias)
-        checkpoints.write(run_copy.checkpoint(step), saved)
+        write_checkpoint(run_copy.checkpoint(step), saved)
     shutil.rmtree(run_copy.evaluations)
     make = Grid.__init__
-    monkeypatch.setattr(Grid, "__init__", lambda *a: (run_copy.checkpoint(8).unlink(), make(*a))[1])
+    monkeypatch.setattr(Grid, "__init__", lambda *a: (remove(run_copy.checkpoint(8)), make(*a))[1])
     with pytest.raises(ss.UserError, match=r"step 6: .*NaN"):
         night(run_copy)
     assert [result.step for result in run_copy.results()] == [8, 12] and 8 in run_copy.checkpoints()
@@ -86,9 +94,9 @@ def mirrored(tiny_shards, tmp_path_factory):
         for steps in (6, 12):
             keys = "wandb.mode=auto", f"trainer.max_steps={steps}", "nightly.n=90", "loss.times.mean=0"
             run = train(tiny_shards, home / "run", plain, *keys)
-        broken = checkpoints.read(run.checkpoint(12))
+        broken = read_checkpoint(run.checkpoint(12))
         broken["ema"]["network.head.bias"] = torch.full_like(broken["ema"]["network.head.bias"], -9)
-        checkpoints.write(run.checkpoint(14), broken | {"step": 14})
+        write_checkpoint(run.checkpoint(14), broken | {"step": 14})
         with pytest.raises(typer.Exit) as stop:
             night(run)
         assert stop.value.exit_code == 3 and night(run) == []

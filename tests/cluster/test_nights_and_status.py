@@ -9,6 +9,7 @@ import pytest
 import typer
 
 import scoresteer as ss
+from scoresteer.files import link_tree
 from scoresteer.networks import checkpoints
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import FOLDER, Check
@@ -33,7 +34,7 @@ def add_result(run, like, step=12, shift=0.0, model=None, **protocol):
 
 def add_scored(run, step, shift=0.0):
     """Adds a checkpoint that has its result already."""
-    run.checkpoint(step).hardlink_to(run.checkpoint(12))
+    link_tree(run.checkpoint(12), run.checkpoint(step))
     add_result(run, next(result for result in run.results() if result.step == 12), step, shift)
 
 
@@ -48,7 +49,9 @@ def test_a_night_reads_each_result_a_few_times_and_loads_one_checkpoint(run_copy
     results_read, loaded = [], []
     read_result, read_checkpoint = Result.read, checkpoints.read
     monkeypatch.setattr(Result, "read", lambda path: results_read.append(path) or read_result(path))
-    monkeypatch.setattr(checkpoints, "read", lambda path: loaded.append(path) or read_checkpoint(path))
+    monkeypatch.setattr(
+        checkpoints, "read", lambda path, needs: loaded.append(path) or read_checkpoint(path, needs)
+    )
     assert night(run_copy) == []
     assert len(results_read) <= 2 * len(run_copy.checkpoints()) and len(loaded) == 1
 

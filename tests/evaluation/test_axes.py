@@ -11,15 +11,15 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer.evaluation.grid import Grid
+from scoresteer.files import remove
 from scoresteer.models.loading import open_model
-from scoresteer.networks import checkpoints
 from scoresteer.optim.ema import EMA, exponent
 from scoresteer.records.cells import Point
 from scoresteer.records.display.words import verdict
 from scoresteer.records.result import Result
 from scoresteer.settings.evaluation import Evaluation
 from scoresteer.steering.sweep import cfg_sweep
-from tests.support import cli, latest_result, train
+from tests.support import cli, latest_result, read_checkpoint, train, write_checkpoint
 
 
 def evaluate(run, *options):
@@ -44,19 +44,19 @@ def test_the_other_averages_have_their_own_lengths():
 
 
 def test_a_checkpoint_with_one_average_resumes_into_several(tiny_shards, run_copy):
-    run_copy.checkpoint(12).unlink()
-    whole = checkpoints.read(run_copy.checkpoint(8))
-    checkpoints.write(run_copy.checkpoint(8), {k: v for k, v in whole.items() if k != "averages"})
+    remove(run_copy.checkpoint(12))
+    whole = read_checkpoint(run_copy.checkpoint(8))
+    write_checkpoint(run_copy.checkpoint(8), {k: v for k, v in whole.items() if k != "averages"})
     with pytest.raises(ss.UserError, match=r"no EMA of length 0.15. Choose from: 0.05\."):
         ss.load(run_copy.path, ema=0.15)
     train(tiny_shards, run_copy.path, "ema.others=[0.15, 0.2]")
-    assert set(checkpoints.read(run_copy.checkpoint(12))["averages"]) == {0.15, 0.2}
+    assert set(read_checkpoint(run_copy.checkpoint(12))["averages"]) == {0.15, 0.2}
 
 
 def test_a_resume_restores_every_average(tiny_shards, tiny_run, run_copy):
-    run_copy.checkpoint(12).unlink()
+    remove(run_copy.checkpoint(12))
     train(tiny_shards, run_copy.path)
-    resumed, straight = (checkpoints.read(run.checkpoint(12))["averages"] for run in (run_copy, tiny_run))
+    resumed, straight = (read_checkpoint(run.checkpoint(12))["averages"] for run in (run_copy, tiny_run))
     assert len(straight) == 2
     torch.testing.assert_close(resumed, straight, rtol=0, atol=0)
 
@@ -115,7 +115,7 @@ def test_training_scores_the_averages_that_its_checkpoints_hold(tiny_shards, tmp
 
 
 def test_load_and_export_pick_a_length(tiny_run, tmp_path):
-    stored = checkpoints.read(tiny_run.checkpoint(12))
+    stored = read_checkpoint(tiny_run.checkpoint(12))
     assert not torch.equal(stored["ema"]["network.head.bias"], stored["averages"][0.15]["network.head.bias"])
     torch.testing.assert_close(ss.load(tiny_run.path, ema=0.15).state_dict(), stored["averages"][0.15])
     cli("export", tiny_run.path, "--out", tmp_path / "export", "--ema", 0.15)

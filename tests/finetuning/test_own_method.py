@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import scoresteer as ss
+from scoresteer.files import remove
 from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
 from tests.finetuning.test_runs import tune
@@ -50,7 +51,7 @@ def test_it_trains_resumes_and_exports_as_the_built_in_one(file, run_copy, tmp_p
     assert [check.step for check in Check.all_in(own.path / FOLDER)] == [0, 2, 4]
 
     resumed = Run(shutil.copytree(own.path, tmp_path / "resumed"))
-    resumed.checkpoint(4).unlink()
+    remove(resumed.checkpoint(4))
     assert_identical(tune("draft", run_copy.path, resumed.path, *keys), own)
 
     file.unlink()

@@ -11,6 +11,7 @@ import transformers
 
 import scoresteer as ss
 from scoresteer.datamodules.prompts import read_prompts
+from scoresteer.files import remove
 from scoresteer.records.reward_checks import FOLDER, Check
 from scoresteer.records.run import Run
 from tests.adapters.conftest import ddpm, stable
@@ -71,8 +72,8 @@ def tuned(base):
 def test_it_trains_under_guidance_and_resumes_exactly(tuned, base, tmp_path):
     assert tuned.describe()["config"]["finetuning"]["scale"] == 2
     resumed = Run(shutil.copytree(tuned.path, tmp_path / "run"))
-    resumed.checkpoint(4).unlink()
-    resumed.checkpoint(3).unlink()
+    remove(resumed.checkpoint(4))
+    remove(resumed.checkpoint(3))
     tune("ddpo", base, resumed.path)
     assert_identical(resumed, tuned)
     assert figures(resumed) == figures(tuned) and figures(tuned)[::5] == [0, 2, 4]

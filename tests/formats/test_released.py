@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 
 import scoresteer as ss
-from scoresteer.networks import checkpoints
+from scoresteer.files import copy_tree
 from scoresteer.optim.ema import exponent
 from scoresteer.records.run import Run
-from tests.support import cli
+from tests.support import cli, read_checkpoint
 
 EXPORTS = ["base", "lora-export", "adapter-export", "controlnet-export", "ip-adapter-export"]
 
@@ -52,7 +52,8 @@ def test_an_export_gives_the_recorded_output(name):
 def test_a_run_opens_exports_resumes_and_evaluates(name):
     run = Run(name)
     cli("export", name, "--out", "exported")
-    for path in (name, shutil.copy(run.checkpoint(8), "alone.pt"), "exported"):
+    copy_tree(run.checkpoint(8), Path("alone.pt"))
+    for path in (name, "alone.pt", "exported"):
         assert_as_recorded(path, name)
 
     identity = run.describe()  # as a run holds its base's path, which the fixture cannot know
@@ -60,7 +61,7 @@ def test_a_run_opens_exports_resumes_and_evaluates(name):
     run.identity.write_text(json.dumps(identity))
     # Too low a rate to move anything, so that what differs afterwards was not restored.
     cli("train", run.config, "--out", name, "trainer.max_steps=9", "optimizer.lr=1e-12", "evaluation.every=0")
-    before, after = map(checkpoints.read, ("alone.pt", run.checkpoint(9)))
+    before, after = map(read_checkpoint, (Path("alone.pt"), run.checkpoint(9)))
     for key, value in before["weights"].items():
         torch.testing.assert_close(after["weights"][key], value)
     lag, expected = (
@@ -107,7 +108,7 @@ def test_a_fine_tuning_and_a_network_of_ones_own():
 def test_an_objective_of_ones_own_resumes_with_its_parameters():
     assert_as_recorded("objective", "objective")
     run = Run("objective")
-    before = checkpoints.read(run.checkpoint(8))["objective"]["offset"]
+    before = read_checkpoint(run.checkpoint(8))["objective"]["offset"]
     assert before.max() < 0.99  # it began at 1
     cli("train", run.config, "--out", "objective", "trainer.max_steps=9", "optimizer.lr=1e-12")
-    torch.testing.assert_close(checkpoints.read(run.checkpoint(9))["objective"]["offset"], before)
+    torch.testing.assert_close(read_checkpoint(run.checkpoint(9))["objective"]["offset"], before)

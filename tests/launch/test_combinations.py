@@ -12,12 +12,12 @@ import torch
 from PIL import Image
 
 import scoresteer as ss
+from scoresteer.files import remove
 from scoresteer.models.tasks import TASKS
-from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
 from tests.adapters.conftest import ddpm
 from tests.launch.test_own_network import NETWORK
-from tests.support import assert_identical, cli, final_state, spawn, tiny_vae, train
+from tests.support import assert_identical, cli, final_state, read_checkpoint, spawn, tiny_vae, train
 
 pytestmark = pytest.mark.xdist_group("combinations")  # one worker, so that each run is trained once
 
@@ -153,7 +153,7 @@ def flat(state):
 @pytest.mark.parametrize(("task", "base"), CASES)
 def test_training_moves_every_weight_of_its_own_and_each_ema_follows(task, base, run_of):
     run = run_of(task, base)
-    states = [checkpoints.read(path) for path in run.checkpoints().values()]
+    states = [read_checkpoint(path) for path in run.checkpoints().values()]
     history = [state["weights"] for state in states]
     assert len(history) == STEPS
     unmoved = [name for name, first in history[0].items() if torch.equal(first, history[-1][name])]
@@ -220,7 +220,7 @@ def test_an_adapter_that_cannot_fit_a_network_of_ones_own_is_refused(task, run_o
 def test_it_resumes_exactly_and_evaluate_repeats_the_figures_of_training(task, base, run_of, tmp_path):
     run = run_of(task, base)
     resumed = Run(shutil.copytree(run.path, tmp_path / "resumed"))
-    resumed.checkpoint(STEPS).unlink()
+    remove(resumed.checkpoint(STEPS))
     shutil.rmtree(resumed.evaluations)
     cli("train", resumed.config, "--out", resumed.path, "evaluation.every=0")
     assert_identical(resumed, run)
@@ -232,11 +232,11 @@ def test_it_resumes_exactly_and_evaluate_repeats_the_figures_of_training(task, b
 
 def assert_same_training(two, one):
     """Assert that the runs differ by rounding alone: in the first gradients, the weights and every EMA."""
-    first = checkpoints.read(one.checkpoint(1))
+    first = read_checkpoint(one.checkpoint(1))
     momenta = first["optimizer"]  # after one step, they are the gradients
     size = max(value.abs().max().item() for key, value in momenta.items() if key.endswith(":momentum"))
     assert size > 0
-    found = checkpoints.read(two.checkpoint(1))["optimizer"]
+    found = read_checkpoint(two.checkpoint(1))["optimizer"]
     torch.testing.assert_close(found, momenta, rtol=1e-2, atol=1e-3 * size)
 
     # Adam turns the rounding in a gradient of zero into a whole step, so single weights cannot be compared.

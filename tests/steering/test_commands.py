@@ -9,6 +9,7 @@ import torch
 
 import scoresteer as ss
 from scoresteer.datamodules.samples.images import read_image
+from scoresteer.files import remove
 from scoresteer.records.run import Run
 from tests.support import CLASSES, TINY, assert_identical, cli, curve, latest_result, tiny_vae, train
 
@@ -172,7 +173,7 @@ def test_a_guide_keeps_the_base_that_it_was_trained_with(run_copy, tiny_shards, 
     guide = train_guide("classifier", run_copy.path, tmp_path / "guide", "evaluation.every=0")
     before = draw(guide.path, tmp_path / "before", n=2)[0]
     train(tiny_shards, run_copy.path, "trainer.max_steps=14", "checkpoint.keep=1", "evaluation.every=0")
-    run_copy.checkpoint(12).unlink(missing_ok=True)  # as pruning does
+    remove(run_copy.checkpoint(12))  # as pruning does
     assert torch.equal(draw(guide.path, tmp_path / "after", n=2)[0], before)
     shutil.rmtree(run_copy.path)
     train(tiny_shards, run_copy.path, "seed=1", "evaluation.every=0")

@@ -1,6 +1,7 @@
 """Runs whose files are damaged, unreadable or away."""
 
 import errno
+import hashlib
 import io
 import json
 import os
@@ -16,8 +17,9 @@ import torch
 import scoresteer as ss
 from scoresteer import signals
 from scoresteer.networks import checkpoints
+from scoresteer.networks.checkpoints import single_file
 from scoresteer.records.run import Run
-from tests.support import assert_identical, cli, curve, during_step, files_of, train
+from tests.support import as_single_file, assert_identical, cli, curve, during_step, files_of, shard_of, train
 
 NO_MEMORY = "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes."
 
@@ -85,39 +87,42 @@ def test_a_run_that_died_before_its_first_checkpoint_restarts(tiny_shards, tiny_
         PermissionError(errno.EACCES, "Permission denied"),
     ],
 )
-def test_a_failure_to_load_sets_no_sound_checkpoint_aside(tiny_shards, run_copy, monkeypatch, error):
-    load = torch.load
+@pytest.mark.parametrize("older", [False, True])
+def test_a_failure_to_load_sets_no_sound_checkpoint_aside(tiny_shards, run_copy, monkeypatch, error, older):
+    reader = (torch, "load") if older else (hashlib, "file_digest")
+    if older:
+        as_single_file(run_copy.checkpoint(12))
 
-    def fail_once(*arguments, **options):
-        monkeypatch.setattr(torch, "load", load)
+    def fail(*arguments, **options):
         raise error
 
-    monkeypatch.setattr(torch, "load", fail_once)
+    monkeypatch.setattr(*reader, fail)
     before = files_of(run_copy.path)
-    with pytest.raises(type(error)):
+    with pytest.raises((type(error), ss.UserError), match=str(error)[-12:] or None):
         train(tiny_shards, run_copy.path)
     assert files_of(run_copy.path) == before
 
 
-def test_a_read_that_the_disk_fails_is_no_damage(tiny_run, monkeypatch):
+def test_a_read_that_the_disk_fails_is_no_damage(run_copy, monkeypatch):
     """zipfile reports an I/O error at the end of a file as "File is not a zip file"."""
 
     class FailingDisk(io.FileIO):
         def readinto(self, buffer):
             raise OSError(errno.EIO, "Input/output error")
 
-    class Watched(checkpoints._WatchedFile, FailingDisk):
+    class Watched(single_file._WatchedFile, FailingDisk):
         pass
 
-    monkeypatch.setattr(checkpoints, "_WatchedFile", Watched)
+    as_single_file(run_copy.checkpoint(12))
+    monkeypatch.setattr(single_file, "_WatchedFile", Watched)
     with pytest.raises(ss.UserError, match=r"Could not read .*Input/output") as caught:
-        checkpoints.newest_sound(tiny_run)
+        checkpoints.newest_sound(run_copy)
     assert not isinstance(caught.value, checkpoints.Damaged)
 
 
 def test_setting_aside_destroys_nothing(tiny_shards, run_copy):
     for junk in (b"first", b"second"):
-        run_copy.checkpoint(12).write_bytes(junk)
+        shard_of(run_copy.checkpoint(12), "weights").write_bytes(junk)
         before = files_of(run_copy.path)
         train(tiny_shards, run_copy.path, "trainer.max_steps=12")
         after = files_of(run_copy.path).values()
@@ -129,11 +134,12 @@ def test_setting_aside_destroys_nothing(tiny_shards, run_copy):
     assert len(list(run_copy.evaluations.glob("*.stale*"))) == 4
 
 
-def test_a_flipped_bit_is_harmless_or_counts_as_damage(tmp_path):
+def test_a_flipped_bit_in_a_single_file_is_harmless_or_counts_as_damage(tmp_path):
     path = tmp_path / "step.pt"
-    checkpoints.write(path, {"step": 3, "weights": {"a": torch.arange(5.0) + 1, "b": torch.full((3,), 7.0)}})
+    weights = {"a": torch.arange(5.0) + 1, "b": torch.full((3,), 7.0)}
+    expected = {"format_version": 2, "step": 3, "weights": weights}
+    torch.save(expected, path)
     sound = path.read_bytes()
-    expected = checkpoints.read(path)
     with zipfile.ZipFile(path) as archive:
         directory = archive.start_dir
     flips = [(position, random.Random(position).randrange(8)) for position in range(directory)]

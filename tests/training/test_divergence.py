@@ -10,9 +10,18 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer import signals
-from scoresteer.networks import checkpoints
 from scoresteer.records.run import Run
-from tests.support import assert_identical, curve, final_state, spawn, train, train_arguments
+from tests.support import (
+    as_single_file,
+    assert_identical,
+    curve,
+    during_step,
+    final_state,
+    read_checkpoint,
+    spawn,
+    train,
+    train_arguments,
+)
 from tests.training.test_objective import MLP, batches, own_trainer
 
 JOB = ["evaluation.every=0", "checkpoint={every: 4, keep: 1}", "trainer.val_check_interval=1000"]
@@ -35,22 +44,17 @@ def change_loss(monkeypatch):
     return install
 
 
-def as_release_two_wrote_it(run):
-    for path in run.checkpoints().values():
-        checkpoint = checkpoints.read(path)
-        older = {key: value for key, value in checkpoint.items() if key not in ("divergence", "retention")}
-        torch.save(older | {"format_version": 2}, path)
-
-
 @pytest.mark.parametrize("older", [False, True])
 def test_too_high_a_rate_fails_and_a_lower_one_goes_on_from_good_weights(tiny_shards, run_copy, older):
     good = final_state(run_copy)
     if older:
-        as_release_two_wrote_it(run_copy)
-    with pytest.raises(ss.UserError, match=r"diverged.*Lower optimizer.lr.*at step 12\b") as raised:
+        for path in run_copy.checkpoints().values():
+            as_single_file(path)
+    with pytest.raises(ss.UserError, match=r"diverged.*Lower optimizer.lr.*at step 16\b") as raised:
         train(tiny_shards, run_copy.path, *LONGER, "optimizer.lr=3")
     assert "sound" not in str(raised.value) and run_copy.read_status()["state"] == "failed"
-    torch.testing.assert_close(final_state(run_copy), good, rtol=0, atol=0)
+    for part in ("weights", "optimizer"):  # two tries left out the updates since step 12
+        torch.testing.assert_close(final_state(run_copy)[part], good[part], rtol=0, atol=0)
     train(tiny_shards, run_copy.path, *LONGER)
     assert max(run_copy.checkpoints()) == 40 and max(curve(run_copy, "train/loss").values()) < 2
 
@@ -61,17 +65,40 @@ def test_a_run_that_diverges_at_once_starts_over(tiny_shards, tiny_run, tmp_path
     assert_identical(train(tiny_shards, tmp_path, *JOB), tiny_run)
 
 
+@pytest.mark.parametrize("rate", [3.0, 1e30], ids=["a spike", "NaN"])
+def test_a_ruinous_update_is_rolled_back_and_left_out(tiny_shards, tmp_path, monkeypatch, caplog, rate):
+    descend = ss.ConditionalDSM.descend
+
+    def ruin(module, optimizer, closure):
+        if module.global_step + 1 == 14:
+            module.trainer.optimizers[0].set_rate(rate)
+        descend(module, optimizer, closure)
+
+    monkeypatch.setattr(ss.ConditionalDSM, "descend", ruin)
+    job = *JOB, "trainer.max_steps=30"
+    run = train(tiny_shards, tmp_path / "a", *job)
+    assert "at step 12" in caplog.text and "leaves out the updates of steps 14 to 1" in caplog.text
+    assert run.read_status()["state"] == "finished" and max(curve(run, "train/loss").values()) < 2
+
+    other = *job, "checkpoint.every=10"
+    with during_step(20, lambda: os.kill(os.getpid(), signal.SIGTERM)), pytest.raises(signals.Stopped):
+        train(tiny_shards, tmp_path / "b", *other)
+    assert_identical(train(tiny_shards, tmp_path / "b", *other), run)
+
+
 def test_all_ranks_stop_together(tiny_shards, run_copy):
     job = *LONGER, "optimizer.lr=3", "trainer.devices=2"
     done = spawn(*train_arguments(tiny_shards, run_copy.path, *job), status=1)
     assert done.stderr.count("Training diverged") == 1 and "Traceback" not in done.stderr
-    assert max(run_copy.checkpoints()) == 12
+    assert max(run_copy.checkpoints()) == 16
 
 
 def test_a_slow_climb_across_a_resume_is_caught(tiny_shards, tmp_path, change_loss):
+    stops = [signal.SIGTERM]
+
     def climb(loss, step):
-        if step == 60:
-            os.kill(os.getpid(), signal.SIGTERM)
+        if step == 60 and stops:
+            os.kill(os.getpid(), stops.pop())
         return loss * 1.05 ** max(0, step - 20)
 
     change_loss(climb)
@@ -120,7 +147,7 @@ def test_a_sample_that_overflows_costs_one_update(tiny_shards, tmp_path, monkeyp
     monkeypatch.setattr(ss.ConditionalDSM, "losses", losses)
     job = "checkpoint={every: 1, keep: 12}", "optimizer.weight_decay=0.1", f"trainer.precision={precision}"
     run = train(tiny_shards, tmp_path, *JOB, *job)
-    before, skipped, after = (checkpoints.read(run.checkpoint(step)) for step in (5, 6, 7))
+    before, skipped, after = (read_checkpoint(run.checkpoint(step)) for step in (5, 6, 7))
     for part in ("weights", "optimizer"):
         torch.testing.assert_close(skipped[part], before[part], rtol=0, atol=0)
     assert not any(map(torch.equal, after["weights"].values(), skipped["weights"].values()))

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+import safetensors
 import torch
 
 from scoresteer.files import atomic
@@ -49,8 +50,9 @@ def test_a_full_disk_is_named_and_costs_nothing_saved(tiny_shards, tiny_run, tmp
         run.path.mkdir()
         (tmp_path / "scratch").mkdir()
         (run.path / "checkpoints").symlink_to(tmp_path / "scratch")
+    grids = ["evaluation.every=0"] if writing == "checkpoints" else []  # or either might fail first
     with during_step(5, lambda: fill(disk)):
-        message = error_line(*train_arguments(tiny_shards, run.path))
+        message = error_line(*train_arguments(tiny_shards, run.path, *grids))
     assert f"{run.path / writing}" in message and "the disk is full" in message
     assert "the disk is full" in error_line(*train_arguments(tiny_shards, run.path))
     (disk / "filler").unlink()
@@ -86,7 +88,7 @@ def test_training_out_of_memory_ends_in_one_line(tiny_shards, tmp_path, exhaust,
 
 
 def test_loading_out_of_memory_ends_in_one_line(tiny_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "load", allocate_too_much)
+    monkeypatch.setattr(safetensors, "safe_open", allocate_too_much)
     message = error_line("sample", tiny_run.path, "--out", tmp_path)
     assert "ran out of memory" in message and "--mem" in message
 

@@ -11,6 +11,7 @@ import torch
 import scoresteer as ss
 from scoresteer import signals
 from scoresteer.diffusion import Randomness
+from scoresteer.files import remove
 from scoresteer.records.run import Run
 from tests.support import cli, curve, during_step, final_state, latest_result, spawn, train, train_arguments
 from tests.training.test_objective import MLP, batches, own_trainer
@@ -70,7 +71,7 @@ def test_two_ranks_resume_it_exactly_and_train_it_as_one_does(whole, tiny_shards
     uninterrupted = final_state(two)
     torch.testing.assert_close(uninterrupted, final_state(whole), rtol=1e-3, atol=1e-4)
     assert curve(two, "val/thumbnail") == pytest.approx(curve(whole, "val/thumbnail"), rel=1e-3)
-    two.checkpoint(8).unlink()
+    remove(two.checkpoint(8))
     assert "Resuming from step 4" in spawn(*train_arguments(tiny_shards, two.path, *job)).stderr
     torch.testing.assert_close(final_state(two), uninterrupted, rtol=0, atol=0)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import scoresteer as ss
 from scoresteer import ranks
+from scoresteer.files import remove
 from scoresteer.records.run import Run
 from tests.support import assert_identical, cli, curve, final_state, spawn, torchrun, train, train_arguments
 from tests.training.test_objective import MLP, batches, own_trainer
@@ -59,7 +60,7 @@ def test_they_resume_exactly_and_stay_out_of_the_model(weighted, tiny_shards, ti
     assert final_state(weighted)["objective"]["log_variance"] != 0
     assert not any(name.startswith("frozen") for name in final_state(weighted)["objective"])
     resumed = Run(shutil.copytree(weighted.path, tmp_path / "run"))
-    resumed.checkpoint(6).unlink()
+    remove(resumed.checkpoint(6))
     train(tiny_shards, resumed.path, *JOB)
     assert_identical(resumed, weighted)
     torch.testing.assert_close(final_state(resumed), final_state(weighted), rtol=0, atol=0)

@@ -4,8 +4,7 @@ import pytest
 
 from scoresteer.files import write_json
 from scoresteer.records.run import Run
-from tests.support import train
-from tests.training.test_divergence import as_release_two_wrote_it
+from tests.support import as_single_file, train
 
 JOB = ["evaluation.every=0", "checkpoint={every: 2, keep: 1}"]
 
@@ -24,7 +23,8 @@ def test_milestones_outlast_the_setting(tiny_shards, tmp_path, milestones, kept)
 def test_milestones_of_an_earlier_release_are_known_by_their_own_config(tiny_shards, tmp_path):
     extend(tiny_shards, tmp_path, 4, milestones=3)
     run = train(tiny_shards, tmp_path, *JOB, "trainer.max_steps=5", "checkpoint.keep=9")
-    as_release_two_wrote_it(run)
+    for path in run.checkpoints().values():
+        as_single_file(path)
     assert list(extend(tiny_shards, tmp_path, 8).checkpoints()) == [3, 8]
 
 

@@ -5,7 +5,7 @@ import shutil
 import signal
 
 import pytest
-import torch
+import safetensors.torch
 
 import scoresteer as ss
 from scoresteer import signals
@@ -87,14 +87,14 @@ def test_training_follows_a_renamed_folder(tiny_shards, tiny_run, tmp_path):
 
 
 def test_a_renaming_in_the_middle_of_any_write_loses_nothing(tiny_shards, tiny_run, tmp_path, monkeypatch):
-    save = torch.save
+    save = safetensors.torch.save_file
 
     def rename_and_save(*arguments):
         for folder in list(tmp_path.iterdir()):
             folder.rename(f"{folder}+")
         save(*arguments)
 
-    monkeypatch.setattr(torch, "save", rename_and_save)
+    monkeypatch.setattr(safetensors.torch, "save_file", rename_and_save)
     train(tiny_shards, tmp_path / "run")
     [folder] = tmp_path.iterdir()
     assert_identical(Run(folder), tiny_run)

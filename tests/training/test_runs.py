@@ -10,16 +10,20 @@ import scoresteer as ss
 from scoresteer import signals
 from scoresteer.callbacks.retention import to_keep
 from scoresteer.evaluation.grid import Grid
+from scoresteer.files import copy_tree
 from scoresteer.networks import checkpoints
+from scoresteer.records import checkpoint_index
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Checkpoint
 from tests.support import (
+    as_single_file,
     assert_equal_to_rounding,
     assert_identical,
     cli,
     curve,
     final_state,
     latest_result,
+    shard_of,
     train,
 )
 
@@ -154,9 +158,15 @@ def test_two_jobs_cannot_write_one_run(tiny_shards, run_copy, monkeypatch):
 @pytest.mark.parametrize(
     "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:90_000] + b"xx" + b[90_002:]]
 )
-def test_a_damaged_checkpoint_is_reported_and_passed_over(tiny_shards, tiny_run, run_copy, caplog, damage):
+@pytest.mark.parametrize("single_file", [False, True])
+def test_a_damaged_checkpoint_is_reported_and_passed_over(
+    tiny_shards, tiny_run, run_copy, caplog, damage, single_file
+):
     newest = run_copy.checkpoint(12)
-    newest.write_bytes(damage(newest.read_bytes()))
+    if single_file:
+        as_single_file(newest)
+    file = newest if single_file else shard_of(newest, "optimizer")
+    file.write_bytes(damage(file.read_bytes()))
     assert_identical(train(tiny_shards, run_copy.path), tiny_run)
     assert f"{newest} is damaged" in caplog.text and newest.with_suffix(".damaged").exists()
     assert curve(run_copy, "train/loss") == curve(tiny_run, "train/loss")
@@ -164,14 +174,16 @@ def test_a_damaged_checkpoint_is_reported_and_passed_over(tiny_shards, tiny_run,
 
 def test_with_every_checkpoint_damaged_the_run_does_not_start_over(tiny_shards, run_copy):
     for path in run_copy.checkpoints().values():
-        path.write_bytes(b"")
+        (path / "checkpoint.json").write_bytes(b"")
     with pytest.raises(ss.UserError, match="Every checkpoint"):
         train(tiny_shards, run_copy.path)
 
 
 def test_a_write_that_the_disk_refuses_fails_loudly_and_keeps_what_was_there(tiny_shards, tiny_run, run_copy):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (run_copy.checkpoint(12).stat().st_size // 2, limits[1]))
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (shard_of(run_copy.checkpoint(12), "ema").stat().st_size // 2, limits[1])
+    )
     try:
         with pytest.raises(ss.UserError, match=r"Could not write .*step-00000014.pt.*File too large"):
             train(tiny_shards, run_copy.path, "trainer.max_steps=14", "checkpoint.keep=1")
@@ -190,8 +202,10 @@ def test_checkpoints_run_no_code_and_carry_their_version(tiny_run, tmp_path):
     with pytest.raises(checkpoints.Damaged):
         ss.load(tmp_path / "trap.pt")
     assert not (tmp_path / "sprung").exists()
-    saved = torch.load(tiny_run.checkpoint(12), weights_only=True)
-    torch.save(saved | {"format_version": saved["format_version"] + 1}, tmp_path / "later.pt")
+    copy_tree(tiny_run.checkpoint(12), tmp_path / "later.pt")
+    index = checkpoint_index.read(tmp_path / "later.pt")
+    index.values["format_version"] += 1
+    checkpoint_index.write(tmp_path / "later.pt", index)
     with pytest.raises(ss.UserError, match="Upgrade scoresteer"):
         ss.load(tmp_path / "later.pt")
 

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from scoresteer.errors import UserError
-from scoresteer.launch.cli.options import Json, option
+from scoresteer.launch.cli.options import Json, option, pairs
 from scoresteer.settings.data import PACKING_DEFAULTS, Packing
 from scoresteer.terminal import printable
 
@@ -30,7 +29,7 @@ def pack(
     json: Json = False,
 ) -> None:
     """Pack images, with any labels, captions, vectors and control images, into WebDataset shards."""
-    columns = _parse_columns(column or [])
+    columns = pairs(column, "--column", "PART=HEADER, such as label=breed")
 
     from scoresteer.datamodules.pack import packing
 
@@ -58,9 +57,3 @@ def pack(
     print(f"Packed {result.summary()}, into {folder}.")
     if result.skipped:
         print(f"Skipped {len(result.skipped)} unreadable samples; {folder}/manifest.json lists them.")
-
-
-def _parse_columns(pairs: list[str]) -> dict[str, str]:
-    if any("=" not in pair for pair in pairs):
-        raise UserError("--column takes PART=HEADER, such as --column label=breed.")
-    return dict(pair.split("=", 1) for pair in pairs)
