@@ -1,6 +1,5 @@
 """Communication between ranks. Each function also works in a lone process."""
 
-import math
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -132,27 +131,6 @@ def share(n: int) -> Tensor:
     return torch.arange(n * rank() // count(), n * (rank() + 1) // count())
 
 
-def divide(function: Callable[[Tensor], Tensor], batches: list[Tensor]) -> list[Tensor]:
-    """Return `function` of each batch, with each rank computing some of the rows.
-
-    All ranks hold the same batches, and the function keeps their shapes.
-    One exchange serves all the batches. Those with fewer rows than ranks are computed whole.
-    """
-    split = {k: math.ceil(len(b) / count()) for k, b in enumerate(batches) if 1 < count() <= len(b)}
-    results = {k: function(batch) for k, batch in enumerate(batches) if k not in split}
-    if split:
-        parts = []
-        for k, rows in split.items():
-            mine = (rank() * rows + torch.arange(rows, device=batches[k].device)) % len(batches[k])
-            parts.append(function(batches[k][mine]).flatten())
-        own = torch.cat(parts)
-        gathered = own.new_empty(count(), len(own))
-        dist.all_gather(list(gathered), own)
-        for k, part in zip(split, gathered.split([len(part) for part in parts], 1), strict=True):
-            results[k] = part.reshape(-1, *batches[k].shape[1:])[: len(batches[k])]
-    return [results[k] for k in range(len(batches))]
-
-
 def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
     """Return whether FSDP has sharded the tensor. `isinstance` would need a slow import."""
     return hasattr(tensor, "device_mesh")
@@ -161,6 +139,11 @@ def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
 def whole(tensor: Tensor) -> Tensor:
     """Return all of a tensor that FSDP may have sharded. Every rank must call it."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return what this rank holds of a tensor that FSDP may have sharded. The two share their memory."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def shard_like(like: Tensor, tensor: Tensor) -> Tensor:

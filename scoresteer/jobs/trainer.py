@@ -94,9 +94,28 @@ def _replace(root: object, path: str, value: object) -> None:
     setattr(owner, name, value)
 
 
+class _RepeatableDDP(DDPStrategy):
+    """DDP that sums the gradients in the same order in every step.
+
+    DDP regroups them after its first backward pass. On three ranks or more, the first step of a resume
+    would then round differently from that step in an unbroken run. So a pass without data goes first.
+    """
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        module = self.lightning_module
+        assert module is not None and self.model is not None
+        module.forward = lambda: sum(p.sum() for p in module.parameters() if p.requires_grad)  # type: ignore[method-assign]
+        self.model().backward()
+        del module.forward
+        module.zero_grad()
+
+
 def _strategy(settings: Trainer, layout: Layout) -> Strategy:
     if settings.strategy == "fsdp":
         return ModelParallelStrategy(
             data_parallel_size=layout.nodes * layout.per_node, tensor_parallel_size=1
         )
-    return DDPStrategy(broadcast_buffers=False, gradient_as_bucket_view=True)
+    # Lightning would run DDP's first broadcast on a side stream, where it races the restoring of a
+    # checkpoint. The objective makes that broadcast itself.
+    return _RepeatableDDP(broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False)

@@ -8,6 +8,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from scoresteer import ranks
 from scoresteer.datamodules.unpacking import unpack
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
@@ -16,11 +17,14 @@ from scoresteer.networks.checkpoints.schema import SavedEMAs
 from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
 from scoresteer.optim import owned
 from scoresteer.optim.ema import EMA
+from scoresteer.optim.fsdp import Sharding
 from scoresteer.optim.logs import logging_period, record
+from scoresteer.optim.memory import device_memory
 from scoresteer.optim.meter import Meter
 from scoresteer.optim.muon import Muon
 from scoresteer.optim.norms import clip, total_norm
 from scoresteer.optim.overflow import Diverged, Journal, RunningStatistics, Step
+from scoresteer.optim.owners import mesh_of
 from scoresteer.optim.schedule import Budget, learning_rate
 from scoresteer.optim.seeding import seeded
 from scoresteer.optim.sharding import arrange
@@ -99,6 +103,9 @@ class Objective(LightningModule, Generic[Model]):
         self.progress = 0.0  # the share of the budget that is spent
         self.samples_per_step = 0
         self.latest: dict[str, float] = {}  # the training figures that were logged last
+        self.sharding: Sharding | None = None
+        # Only checkpoints that every rank writes can hold such state. Lightning's hold that of rank 0.
+        self.state_on_owners = False
         self._is_arranged = False
         self._validated_model: list[Model] = []  # in a list, so that it does not become a submodule
 
@@ -175,18 +182,39 @@ class Objective(LightningModule, Generic[Model]):
         return Losses(figures, fraction)
 
     def configure_model(self) -> None:
-        if not self._is_arranged and self._trainer:
-            arrange(self.model, self.execution, self.trainer.strategy.root_device, self.device_mesh)
-            self._is_arranged = True
+        if self._is_arranged or not self._trainer:
+            return
+        device = self.trainer.strategy.root_device
+        if self.device_mesh is not None:
+            weights = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+            copies = 4 + len(self.ema.kept)  # with the weight, its gradient and at most two moments
+            memory = -ranks.most(-device_memory(device))
+            per_node = self.trainer.num_devices
+            self.sharding = Sharding.fitting(weights, copies, memory, per_node, device, self.reduced_dtype)
+        arrange(self.model, self.execution, device, self.sharding)
+        self._is_arranged = True
 
     def configure_optimizers(self) -> Muon:
+        whole = [p for p in self.parameters() if not ranks.is_sharded(p)]
+        # DDP averages all the gradients of this module, and FSDP only those that it shards.
+        self.unmanaged = whole if self.sharding else []
+        mesh = None
+        if self.trainer.world_size > 1:
+            buffers = [tensor for tensor in self.owned_state().values() if not tensor.requires_grad]
+            owned.broadcast([*whole, *buffers])
+            device = self.trainer.strategy.root_device
+            mesh = self.sharding.mesh if self.sharding else mesh_of(device, self.trainer.num_devices)
         self.ema.start()
         self.statistics = RunningStatistics(self)
-        # DDP keeps all of this module in step over the ranks. FSDP knows of the model alone.
-        self.unmanaged = [] if self.device_mesh is None else list(self.owned_state().values())
-        owned.broadcast(self.unmanaged)
-        dtype = reduced_dtype(str(self.trainer.precision), self.trainer.strategy.root_device)
-        return Muon(self, self.optimizer_settings, dtype, self.multipliers_by_parameter())
+        multipliers = self.multipliers_by_parameter()
+        return Muon(
+            self, self.optimizer_settings, self.reduced_dtype, multipliers, mesh, self.state_on_owners
+        )
+
+    @property
+    def reduced_dtype(self) -> torch.dtype | None:
+        """bfloat16 if the Trainer computes in it."""
+        return reduced_dtype(str(self.trainer.precision), self.trainer.strategy.root_device)
 
     @property
     def _muon(self) -> Muon:
@@ -228,13 +256,19 @@ class Objective(LightningModule, Generic[Model]):
         step = self.global_step + 1
         rate = learning_rate(self.progress + 0.5 / self.budget.steps, self.optimizer_settings)
         self._muon.set_rate(rate)
+        self._set_exchange(True)  # the closure runs the step's last batch
         self.descend(optimizer, optimizer_closure)
+        self._set_exchange(False)
         self.ema.update(step)
         self.progress = self.budget.spent(step)
         if step % logging_period(self.trainer) == 0 or self.progress >= 1:
             self.review()  # from here on the host waits for the device
             self.latest = self.meters["train"].read("train")
             record(self.trainer, self.latest | {"train/lr": rate}, step)
+
+    def _set_exchange(self, is_on: bool) -> None:
+        if self.sharding:
+            self.sharding.set_exchange(self.model, is_on)
 
     def descend(self, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
         """Update the weights from one step's batches. `closure` runs the forward and backward pass."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from scoresteer import ranks
 from scoresteer.datamodules.prompts import Prompts
@@ -46,7 +47,19 @@ def assemble(config: Config, run: Run) -> Assembly:
     task = kind(kind(config, base).prepared(), base)
     data = task.open_data()
     signature = Signature.of(data.info)
-    return Assembly(task, data, signature, ranks.leading(lambda: build_model(task, signature)))
+    return Assembly(task, data, signature, ranks.leading(lambda: _untrained(task, signature)))
+
+
+def _untrained(task: Task, signature: Signature) -> nn.Module:
+    """Return the model. Under FSDP only rank 0 needs its weights, and hands the others their shards."""
+    if ranks.rank() == 0 or task.config.trainer.strategy != "fsdp" or not task.builds_without_weights():
+        return build_model(task, signature)
+    with register_module_parameter_registration_hook(_on_meta):
+        return build_model(task, signature)
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _pinned_base(config: Config, run: Run) -> tuple[Config, Base]:

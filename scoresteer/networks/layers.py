@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from scoresteer.errors import UserError
 
 Context = tuple[Tensor, Tensor | None]  # tokens (B, L, D), and the mask (B, L) of those that are present
+Product = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d  # the layers whose weights autocast rounds
 Layer = TypeVar("Layer", bound=nn.Module)
 
 

@@ -67,12 +67,12 @@ class EMA(Generic[Model]):
     @torch.no_grad()
     def update(self, step: int) -> None:
         """Take in the live parameters after this step, counted from 1."""
-        sources = [p if p.dtype == torch.float32 else p.float() for p in self.sources]
+        sources = [ranks.local(p).float() for p in self.sources]
         for length, weights in self.kept.items():
             gap = 1 if length == self.length else stride(step - 1)
             if step % gap == 0:
                 decay = (1 - gap / step) ** (self.gammas[length] + 1)
-                torch._foreach_lerp_(list(weights.values()), sources, 1 - decay)
+                torch._foreach_lerp_([ranks.local(value) for value in weights.values()], sources, 1 - decay)
 
     def state(self, length: float | None = None) -> dict[str, Tensor]:
         """Return the model's trained state, with one EMA's parameters. Buffers are taken as they are."""

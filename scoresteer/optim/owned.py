@@ -51,7 +51,7 @@ def multipliers_by_parameter(
 
 @torch.no_grad()
 def broadcast(tensors: Sequence[Tensor]) -> None:
-    """Give every rank the values of rank 0, as DDP does at its start and FSDP does not."""
+    """Give every rank the values of rank 0."""
     for tensor in tensors:
         dist.broadcast(tensor, src=0)
 

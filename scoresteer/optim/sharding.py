@@ -1,13 +1,14 @@
 """Compilation, activation checkpointing and sharding, block by block. None of them renames a weight."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from scoresteer.networks.blocks import named_blocks
+from scoresteer.optim.fsdp import Sharding
 from scoresteer.settings.training import Execution
 
 
@@ -15,16 +16,26 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return list(named_blocks(model).values())
 
 
-def arrange(model: nn.Module, settings: Execution, device: torch.device, mesh: DeviceMesh | None) -> None:
-    """Change `model` in place. `mesh` is the strategy's device mesh under FSDP, and otherwise None."""
+def arrange(model: nn.Module, settings: Execution, device: torch.device, sharding: Sharding | None) -> None:
+    """Change `model` in place. `sharding` is None except under FSDP."""
     if settings.checkpoint_activations:
-        for block in blocks(model):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        checkpoint_activations(model)
     compiled = device.type == "cuda" if settings.compile == "auto" else settings.compile
     if compiled:
         _compile(blocks(model))
-    if mesh is not None:
-        _shard(model, mesh)
+    if sharding:
+        sharding.apply(model, device)
+
+
+def checkpoint_activations(model: nn.Module) -> None:
+    """Have each block keep only its inputs, and run again in the backward pass."""
+    for block in blocks(model):
+        block.forward = partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+    # Dynamo compiles nothing under `checkpoint` itself, unless it meets it inside a plain function.
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def _compile(parts: list[nn.Module]) -> None:
@@ -35,12 +46,3 @@ def _compile(parts: list[nn.Module]) -> None:
     dynamo.optimize_ddp = False
     for block in parts:
         block.compile(dynamic=False)
-
-
-def _shard(model: nn.Module, mesh: DeviceMesh) -> None:
-    from torch.distributed.fsdp import fully_shard
-
-    # A frozen base stays whole: the EMA shares it, so sharding it would save nothing.
-    frozen = {p for p in model.parameters() if not p.requires_grad}
-    for part in (*blocks(model), model):
-        fully_shard(part, mesh=mesh["data_parallel"], reshard_after_forward=True, ignored_params=frozen)

@@ -44,6 +44,9 @@ class DSM(Task):
 
         return Model(self.config.model, signature)
 
+    def builds_without_weights(self) -> bool:
+        return not self.config.model.network
+
     def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
         from scoresteer.lightning_modules.dsm import ConditionalDSM
 

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 class OwnObjective(Task):
     """It trains what a built-in task would, with the user's class in place of that task's objective."""
 
+    def builds_without_weights(self) -> bool:
+        return False  # its constructor may read or copy them
+
     def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
         from scoresteer.lightning_modules.dsm import ConditionalDSM
         from scoresteer.lightning_modules.finetuning import Finetuning

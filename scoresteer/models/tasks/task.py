@@ -131,6 +131,10 @@ class Task:
         """Return the untrained model. What requires a gradient is trained, averaged and saved."""
         raise NotImplementedError
 
+    def builds_without_weights(self) -> bool:
+        """Return whether `build` and `objective` are known to work with parameters on the meta device."""
+        return False
+
     def objective(self, model: nn.Module, reward: Reward | None) -> Objective:
         """Return the LightningModule that trains the model. The reward is there if the task `needs` one."""
         raise NotImplementedError
