@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -182,6 +183,28 @@ def tiny_vae():
     torch.manual_seed(0)
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
     return AutoencoderKL(**blocks, block_out_channels=(8, 8), norm_num_groups=4)
+
+
+@contextlib.contextmanager
+def small_disk(folder, size):
+    """Mount a file system of that size, such as "8m", and give its folder; or None, since only root may."""
+    folder.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=False
+    ).returncode:
+        yield None
+        return
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def fill(disk):
+    """Use up the room on a `small_disk`, and return the file that does."""
+    with contextlib.suppress(OSError), (disk / "filler").open("ab", buffering=0) as file:
+        file.write(bytes(shutil.disk_usage(disk).free))
+    return disk / "filler"
 
 
 def files_of(folder):

@@ -9,7 +9,7 @@ import torch
 import scoresteer as ss
 from scoresteer.files import cache_dir
 from scoresteer.records.run import Run
-from tests.cluster.soak import soak
+from tests.cluster.soak import all_faults, soak
 from tests.support import (
     assert_equal_to_rounding,
     assert_identical,
@@ -79,6 +79,6 @@ def test_three_ranks_score_as_one_from_a_cold_cache(tiny_run, tmp_path):
 
 
 def test_a_short_soak(tiny_shards, tmp_path):
-    soak(tiny_shards, tmp_path, count=4, seed=0)
+    soak(tiny_shards, tmp_path, all_faults(can_fill_disk=False)[:3], steps=100)
     assert "Resuming from step" in (tmp_path / "faulty.log").read_text()
     assert_identical(Run(tmp_path / "faulty"), Run(tmp_path / "whole"))

@@ -1,9 +1,6 @@
 """A full disk, and no memory left."""
 
-import contextlib
 import resource
-import shutil
-import subprocess
 
 import pytest
 import safetensors
@@ -11,23 +8,23 @@ import torch
 
 from scoresteer.files import atomic
 from scoresteer.records.run import Run
-from tests.support import assert_identical, curve, during_step, error_line, spawn, train, train_arguments
+from tests.support import (
+    assert_identical,
+    curve,
+    during_step,
+    error_line,
+    fill,
+    small_disk,
+    spawn,
+    train,
+    train_arguments,
+)
 
 
 @pytest.fixture
 def disk(tmp_path):
-    """A file system of 8 MB."""
-    folder = tmp_path / "disk"
-    folder.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], check=False).returncode:
-        pytest.skip("only root may mount")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def fill(disk):
-    with contextlib.suppress(OSError):
-        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).total))
+    with small_disk(tmp_path / "disk", "8m") as folder:
+        yield folder or pytest.skip("only root may mount")
 
 
 def test_no_room_is_named_wherever_in_a_file_it_ends(tmp_path):
