@@ -22,7 +22,6 @@ NO_HOST_MEMORY = (
     "allocation failed",
     "std::bad_alloc",
     "failed to map segment",
-    "is killed by signal: Killed",  # a loader process, which is how the kernel enforces a job's limit
 )
 
 

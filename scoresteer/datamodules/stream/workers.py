@@ -1,105 +1,116 @@
-"""Loader processes that outlast a job's signals, but not their parent."""
+"""Results computed ahead by loader processes, which are replaced when one dies."""
 
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import TypeVar
+import logging
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import TypeVar, cast
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch._utils import ExceptionWrapper
 
+from scoresteer.datamodules.stream.worker import Worker
 from scoresteer.errors import UserError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MAX_WORKERS = 16  # Unless the user asks for more.
-_CAN_GUARD = hasattr(signal, "sigtimedwait")  # Linux, and so every SLURM cluster.
-_PIPED_BYTES = 2**19  # Below this, shared memory costs more to set up than a copy through the pipe.
+MOST_RESTARTS = 10
+_TASKS_AHEAD = 2  # For each worker.
 
 
-class _PipedDict(dict[str, object]):
-    """A worker's result whose small tensors go through the pipe. It arrives as a plain dict."""
-
-    def __reduce__(self) -> tuple[object, ...]:
-        small = {
-            key: value.numpy()
-            for key, value in self.items()
-            if isinstance(value, torch.Tensor) and value.nbytes < _PIPED_BYTES
-        }
-        rest = {key: value for key, value in self.items() if key not in small}
-        return _rebuild_dict, (small, rest)
-
-
-def _rebuild_dict(small: dict[str, np.ndarray], rest: dict[str, object]) -> dict[str, object]:
-    return rest | {key: torch.from_numpy(array) for key, array in small.items()}
-
-
-class _Calls(Dataset[object]):
-    """A dataset whose item is the result of a function."""
-
-    def __init__(self, function: Callable[[int], object]) -> None:
-        self.function = function
-
-    def __getitem__(self, task: int) -> object:
-        try:
-            result = self.function(task)
-        except UserError as error:  # As a value: torch would add the worker's traceback to the message.
-            return UserError(str(error))
-        return _PipedDict(result) if isinstance(result, dict) and get_worker_info() else result
-
-
-def _unchanged(result: T) -> T:
-    return result
-
-
-@contextmanager
-def _signals_blocked() -> Iterator[None]:
-    """Block a job's signals meanwhile. Workers that are forked inherit this, and keep it."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _end_with_parent(parent: int, _worker: int) -> None:
-    """End this worker when its parent dies or sends SIGTERM, and swallow anyone else's signals."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            sent = signal.sigtimedwait({signal.SIGTERM, signal.SIGUSR1}, 1)
-            if sent and sent.si_signo == signal.SIGTERM and sent.si_pid == parent:
-                break
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
+class _WorkerLost(Exception):
+    """Its message says how the worker ended."""
 
 
 def prefetch(
     function: Callable[[int], T], tasks: range, workers: int, pin_memory: bool = False
 ) -> Iterator[T]:
-    """Yield `function` of each task, in order, computed ahead by `workers` processes (0: by this one)."""
-    guarded = _CAN_GUARD and workers > 0
-    loader = DataLoader(
-        _Calls(function),
-        batch_size=None,
-        sampler=tasks,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=pin_memory,
-        worker_init_fn=partial(_end_with_parent, os.getpid()) if guarded else None,
-        multiprocessing_context="fork" if guarded else None,
-        generator=torch.Generator(),  # Else starting a loader would draw from the global generator.
-    )
-    with _signals_blocked() if guarded else nullcontext():
-        results = iter(loader)
+    """Yield `function` of each task, in order, computed ahead by `workers` processes (0: by this one).
+
+    When a worker dies, new ones take up the tasks that are left. So `function` must depend on its task alone.
+    """
+    if not workers:
+        yield from (_pinned(function(task)) if pin_memory else function(task) for task in tasks)
+        return
+    done = 0
+    restarts = 0
+    while True:
+        try:
+            with closing(_results(function, tasks[done:], workers, pin_memory)) as results:
+                for result in results:
+                    done += 1
+                    yield result
+            return
+        except _WorkerLost as lost:
+            restarts += 1
+            if restarts > MOST_RESTARTS:
+                raise ChildProcessError(
+                    f"A loader worker {lost}, after {MOST_RESTARTS} restarts. Most often memory has run out, "
+                    "or /dev/shm is full: ask for more, or use fewer workers."
+                ) from None
+            log.warning("A loader worker %s. Starting the workers again; no batch is lost.", lost)
+
+
+def _results(
+    function: Callable[[int], T], tasks: range, count: int, pin_memory: bool
+) -> Generator[T, None, None]:
+    """Yield the results of one set of workers, which take the tasks in turn. A thread reads them ahead."""
+    workers: list[Worker] = []
+    due: deque[tuple[Worker, Future[object]]] = deque()
+    device = torch.cuda.current_device() if pin_memory else None
+    reader = ThreadPoolExecutor(1, "loader", _prepare_reader, (device,))
     try:
-        for result in results:
-            if isinstance(result, UserError):
-                raise result
-            yield result
+        workers.extend(Worker(function) for _ in tasks[:count])
+        for turn, task in enumerate(tasks):
+            worker = workers[turn % count]
+            worker.ask(task)
+            due.append((worker, reader.submit(_read, worker, pin_memory)))
+            if len(due) > _TASKS_AHEAD * count:
+                yield cast(T, _outcome(*due.popleft()))
+        while due:
+            yield cast(T, _outcome(*due.popleft()))
     finally:
-        del results  # Ends the workers now, though a traceback may keep this frame.
+        for worker in workers:
+            worker.dismiss()
+        for worker in workers:
+            worker.reap()
+        reader.shutdown(cancel_futures=True)
+        for worker in workers:
+            worker.connection.close()
+
+
+def _prepare_reader(device: int | None) -> None:
+    """Keep a thread that pins memory off the first GPU, and off the other cores."""
+    if device is not None:
+        torch.cuda.set_device(device)
+        torch.set_num_threads(1)
+
+
+def _read(worker: Worker, pin_memory: bool) -> object:
+    result = worker.connection.recv()
+    return _pinned(result) if pin_memory else result
+
+
+def _pinned(result: T) -> T:
+    """Return a batch with its tensors in pinned memory, from which a GPU copies without a wait."""
+    if not isinstance(result, dict):
+        return result
+    return cast(
+        T, {key: part.pin_memory() if torch.is_tensor(part) else part for key, part in result.items()}
+    )
+
+
+def _outcome(worker: Worker, reading: Future[object]) -> object:
+    """Return the worker's next result, or raise its error."""
+    cause = worker.cause_of_death() if reading.exception() else None
+    if cause:
+        raise _WorkerLost(cause)
+    result = reading.result()
+    if isinstance(result, UserError):
+        raise result
+    if isinstance(result, ExceptionWrapper):
+        result.reraise()
+    return result

@@ -1,0 +1,48 @@
+"""Loader workers that die or freeze are replaced, and nothing is lost."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from scoresteer.datamodules.stream.workers import MOST_RESTARTS, prefetch
+from scoresteer.jobs.failures import explain
+from tests.support import assert_identical, during_step, train
+
+
+def workers():
+    return [child for child in psutil.Process().children() if child.cmdline() == psutil.Process().cmdline()]
+
+
+@pytest.mark.parametrize("size", [1, 100_000, 200_000], ids=["small", "mid-message", "shared memory"])
+def test_every_result_comes_once_and_in_order_though_workers_are_killed(size, caplog):
+    seen = []
+    for result in prefetch(lambda task: {"x": torch.full((size,), float(task))}, range(3, 120, 2), workers=2):
+        seen.append(result["x"].mean().item())
+        if len(seen) in (1, 20, 40):
+            workers()[-1].kill()
+    assert seen == list(range(3, 120, 2))
+    assert caplog.text.count("A loader worker was killed by SIGKILL") == 3
+    assert not workers()
+
+
+def test_a_task_that_kills_every_worker_ends_in_one_line(caplog):
+    with pytest.raises(ChildProcessError) as caught:
+        list(prefetch(lambda task: os.kill(os.getpid(), signal.SIGKILL), range(4), workers=1))
+    assert "SIGKILL" in explain(caught.value) and "memory" in explain(caught.value)
+    assert caplog.text.count("Starting the workers again") == MOST_RESTARTS
+
+
+def test_a_workers_error_keeps_its_type_and_its_traceback():
+    with pytest.raises(ZeroDivisionError, match="in <lambda>"):
+        list(prefetch(lambda task: 1 / task, range(-2, 2), workers=2))
+    assert not workers()
+
+
+def test_training_is_unchanged_by_a_killed_and_a_frozen_worker(tiny_shards, tiny_run, tmp_path, caplog):
+    with during_step(1, lambda: workers()[0].kill()), during_step(7, lambda: workers()[0].suspend()):
+        run = train(tiny_shards, tmp_path, "data.workers=1", "execution.hang_seconds=3")
+    assert caplog.text.count("Starting the workers again") == 2
+    assert_identical(run, tiny_run)
