@@ -94,7 +94,7 @@ class Adapted(Guided):
     def _enter(self, calls: Sequence[Call | None]) -> None:
         """Tell each adapter's hooks which call they serve."""
         for adapter, call in zip(self.stack, calls, strict=True):
-            adapter.call = call
+            adapter.enter(call)
         loras_idle = all(lora.is_idle for lora in self.loras)
         for layer in self.lora_layers:
             layer._disable_adapters = loras_idle  # peft's public switch would also freeze the factors

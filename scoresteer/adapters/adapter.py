@@ -12,6 +12,7 @@ from scoresteer.adapters.anatomy import conventions_of
 from scoresteer.diffusion.conditions import per_sample
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
+from scoresteer.networks.compiling import batch_varies
 from scoresteer.settings.adaptation import Method
 
 FADE = 8.0  # the noise level above which adapters fade by default
@@ -38,7 +39,14 @@ def scaled(value: Tensor, gain: Gain) -> Tensor:
     """Return each sample of `value` times its gain."""
     if isinstance(gain, Tensor):
         return value * per_sample(gain, value).to(value.dtype)
-    return value if gain == 1 else value * gain
+    return value * gain
+
+
+def on_device(gain: Gain, like: Tensor) -> Tensor:
+    """Return the gain as a tensor beside `like`. Compiled blocks would need a graph for each plain number."""
+    if isinstance(gain, Tensor) and gain.ndim > 0:
+        return gain
+    return like.new_full((), float(gain))
 
 
 def add_to_tokens(h: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
@@ -96,6 +104,12 @@ class Adapter(nn.Module):
         """Return the `call` at noise fractions u (B,), for those of its conditions that are `given`."""
         raise NotImplementedError
 
+    def enter(self, call: Call | None) -> None:
+        """Have the hooks serve this call, or do nothing for None."""
+        self.call = call
+        if call is not None:
+            batch_varies(*vars(call).values())
+
     def check(self, given: dict[str, Tensor]) -> None:
         """Refuse conditions of the wrong shape."""
         if "vector" not in given:
@@ -109,7 +123,7 @@ class Adapter(nn.Module):
         strength *= self.strength
         if self.fade is None or strength == 0:
             return strength
-        return strength * (self.fade / level).clamp(max=1)  # a float would recompile blocks at each level
+        return strength * (self.fade / level).clamp(max=1)
 
     def weights(self) -> list[nn.Parameter]:
         """Return all that the adapter trains, including what it puts inside the network."""

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer.adapters import controls
-from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, require_network, scaled
+from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, on_device, require_network, scaled
 from scoresteer.adapters.anatomy import anatomy_of, conventions_of, pixel_shape
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.errors import UserError
+from scoresteer.networks.compiling import batch_varies
 from scoresteer.settings import adaptation
 
 DEFAULT = adaptation.ControlNet()
@@ -69,11 +70,12 @@ class ControlNet(ImageAdapter):
         if control is None:
             return None
         present = ~control[:, 0, 0, 0].isnan()
-        return ControlCall(gain * present, control.nan_to_num().expand(-1, 3, -1, -1))
+        return ControlCall(on_device(gain, u) * present, control.nan_to_num().expand(-1, 3, -1, -1))
 
     def _encode(self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> None:
         if self.call is not None:
             self.call.residuals = self.encoder(self.call.control, *args, **kwargs)
+            batch_varies(self.call.residuals)
 
     def _add_residual(self, k: int, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if self.call is None:

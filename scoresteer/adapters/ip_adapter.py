@@ -11,7 +11,15 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scoresteer.adapters.adapter import Call, Gain, ImageAdapter, add_to_tokens, require_network, scaled
+from scoresteer.adapters.adapter import (
+    Call,
+    Gain,
+    ImageAdapter,
+    add_to_tokens,
+    on_device,
+    require_network,
+    scaled,
+)
 from scoresteer.adapters.anatomy import anatomy_of, conventions_of, pixel_shape
 from scoresteer.adapters.prompt_encoder import PromptEncoder
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
@@ -119,7 +127,7 @@ class IPAdapter(ImageAdapter):
             present = ~prompt[:, :1, 0, 0].isnan()
             prompt = self.encoder(prompt.nan_to_num()) * present
         tokens = self.proj(prompt.nan_to_num()).unflatten(1, (TOKENS, -1))
-        return PromptCall(gain, self.norm(tokens))
+        return PromptCall(on_device(gain, u), self.norm(tokens))
 
     def _attend(self, k: int, call: PromptCall, queries: Tensor) -> Tensor:
         return scaled(self.layers[k](queries, (call.tokens, None)), call.gain)

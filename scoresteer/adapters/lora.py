@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from scoresteer.adapters.adapter import Adapter, Call, Gain, require_network, scaled, sharing
+from scoresteer.adapters.adapter import Adapter, Call, Gain, on_device, require_network, scaled, sharing
 from scoresteer.adapters.anatomy import anatomy_of, conventions_of, matching, targeted
 from scoresteer.adapters.offsets import Offsets
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
@@ -47,7 +46,22 @@ def default_targets(anatomy: Anatomy) -> list[str]:
 
 @dataclass
 class LoRACall(Call):
-    offsets: Sequence[Tensor]  # (B, width) for each site
+    offsets: Sequence[Tensor]  # (B, width) for each site, times the gain
+
+
+class _AddOffset:
+    """The hook of one site. It holds its own offset: with an index, each block would need its own graph."""
+
+    offset: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave the offset out of copies, as an adapter leaves out its call."""
+        return {}
+
+    def __call__(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor | None:
+        if self.offset is None:
+            return None
+        return output + self.offset.view_as(output).to(output.dtype)
 
 
 class LoRA(Adapter):
@@ -112,6 +126,7 @@ class LoRA(Adapter):
             down.register_forward_hook(self._scale)
 
         self.sites = _condition_sites(anatomy) if self.conditions else []
+        self.offset_hooks = [_AddOffset() for _ in self.sites]
         widths = [len(known[name].weight) for name in self.sites]
         self.offsets = Offsets(widths, len(classes), vector, settings.condition_rate) if widths else None
 
@@ -142,25 +157,24 @@ class LoRA(Adapter):
             layer.lora_A[name], layer.lora_B[name] = self.factors[path]
         for layer in lora_layers(network):
             layer.set_adapter([*sorted(earlier), name])
-        for k, site in enumerate(self.sites):
-            network.get_submodule(site).register_forward_hook(partial(self._add_offset, k))
+        for site, hook in zip(self.sites, self.offset_hooks, strict=True):
+            network.get_submodule(site).register_forward_hook(hook)
 
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> LoRACall:
-        return LoRACall(gain, () if self.offsets is None else self.offsets(u, given))
+        gain = on_device(gain, u)
+        offsets = () if self.offsets is None else self.offsets(u, given)
+        return LoRACall(gain, [scaled(offset, gain) for offset in offsets])
+
+    def enter(self, call: Call | None) -> None:
+        super().enter(call)
+        for k, hook in enumerate(self.offset_hooks):
+            hook.offset = None if self.call is None else self.call.offsets[k]
 
     def _scale(self, module: nn.Module, args: tuple[Tensor, ...], low_rank: Tensor) -> Tensor:
         gain = 0.0 if self.call is None else self.call.gain
         if self.settings.merged:  # the weights hold the update once already
             gain = gain - 1
         return scaled(low_rank, gain)
-
-    def _add_offset(
-        self, k: int, module: nn.Module, args: tuple[Tensor, ...], output: Tensor
-    ) -> Tensor | None:
-        if self.call is None:
-            return None
-        offset = scaled(self.call.offsets[k], self.call.gain)
-        return output + offset.view_as(output).to(output.dtype)
 
     def weights(self) -> list[nn.Parameter]:
         return [*self.parameters(), *(factor.weight for pair in self.factors.values() for factor in pair)]

@@ -7,7 +7,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from scoresteer.adapters.adapter import Adapter, Call, Gain, add_to_tokens, require_network, scaled
+from scoresteer.adapters.adapter import Adapter, Call, Gain, add_to_tokens, on_device, require_network, scaled
 from scoresteer.adapters.anatomy import anatomy_of, targeted
 from scoresteer.adapters.offsets import Offsets
 from scoresteer.diffusion.denoiser import Denoiser
@@ -109,7 +109,7 @@ class Residual(Adapter):
             network.get_submodule(site).register_forward_hook(partial(self._after_block, k))
 
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> ResidualCall:
-        return ResidualCall(gain, self.embedding(u, given), self.offsets(u, given))
+        return ResidualCall(on_device(gain, u), self.embedding(u, given), self.offsets(u, given))
 
     def _after_block(self, k: int, module: nn.Module, args: tuple[Tensor, ...], h: Tensor) -> Tensor | None:
         call = self.call

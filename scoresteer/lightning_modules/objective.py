@@ -13,6 +13,7 @@ from scoresteer.datamodules.unpacking import unpack
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.errors import UserError
+from scoresteer.networks import compile_cache
 from scoresteer.networks.checkpoints.schema import SavedEMAs
 from scoresteer.networks.hardware import prepare_for_sampling, reduced_dtype, set_autocast
 from scoresteer.optim import owned
@@ -259,6 +260,7 @@ class Objective(LightningModule, Generic[Model]):
         self._set_exchange(True)  # the closure runs the step's last batch
         self.descend(optimizer, optimizer_closure)
         self._set_exchange(False)
+        compile_cache.save("training")
         self.ema.update(step)
         self.progress = self.budget.spent(step)
         if step % logging_period(self.trainer) == 0 or self.progress >= 1:

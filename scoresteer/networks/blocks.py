@@ -12,3 +12,9 @@ def named_blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
         else:
             found |= named_blocks(child, f"{prefix}{name}.")
     return found
+
+
+def kind_of(block: nn.Module) -> str:
+    """Return a description that blocks share if they have one class and weights of the same shapes."""
+    shapes = [tuple(weight.shape) for weight in block.parameters()]
+    return f"{type(block).__name__}{shapes}"

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from scoresteer.networks.blocks import named_blocks
+from scoresteer.networks.compiling import compile_for_training
 from scoresteer.optim.fsdp import Sharding
 from scoresteer.settings.training import Execution
 
@@ -22,7 +23,7 @@ def arrange(model: nn.Module, settings: Execution, device: torch.device, shardin
         checkpoint_activations(model)
     compiled = device.type == "cuda" if settings.compile == "auto" else settings.compile
     if compiled:
-        _compile(blocks(model))
+        compile_for_training(blocks(model))
     if sharding:
         sharding.apply(model, device)
 
@@ -36,13 +37,3 @@ def checkpoint_activations(model: nn.Module) -> None:
 def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     # Dynamo compiles nothing under `checkpoint` itself, unless it meets it inside a plain function.
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-
-
-def _compile(parts: list[nn.Module]) -> None:
-    dynamo = torch._dynamo.config
-    # Blocks of different widths share one `forward`, and each width counts as a recompilation.
-    dynamo.recompile_limit = max(dynamo.recompile_limit, 2 * len(parts))
-    # That option cuts graphs so that gradients are reduced early, as blocks do already.
-    dynamo.optimize_ddp = False
-    for block in parts:
-        block.compile(dynamic=False)
