@@ -1,5 +1,6 @@
 """Communication between ranks. Each function also works in a lone process."""
 
+import pickle
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -44,31 +45,69 @@ def _hosts() -> dist.ProcessGroup:
     return cast("dist.ProcessGroup", _hosts_by_world[world]())
 
 
-def reduce(values: Tensor, largest: bool = False) -> Tensor:
-    """Return the sum over ranks, or the maximum, on the CPU."""
+def reduce(values: Tensor) -> Tensor:
+    """Return the sum over ranks, on the CPU."""
     values = values.to("cpu", copy=True)
     if count() > 1:
         with waiting():
-            dist.all_reduce(values, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, _hosts())
+            dist.all_reduce(values, group=_hosts())
     return values
 
 
 def most(value: float) -> float:
     """Return the largest of the ranks' values."""
-    return reduce(torch.tensor(value, dtype=torch.float64), largest=True).item()
+    return maximum(torch.tensor(value, dtype=torch.float64)).item()
+
+
+def maximum(values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Return the maximum over ranks of a small tensor on the CPU.
+
+    It goes straight to rank 0, and back down a tree. Gloo's all-reduce would take 2 (W - 1) hops in a row.
+    """
+    if count() == 1:
+        return values
+    group = group or _hosts()
+    rows = _rows_on_first(values, group)
+    largest = rows.amax(0) if rank() == 0 else values.clone()
+    with waiting():
+        dist.broadcast(largest, src=0, group=group)
+    return largest
+
+
+def start_most(values: Tensor) -> Callable[[], Tensor]:
+    """Start to find the maximum over several ranks, and return the function that waits for it."""
+    work = dist.all_reduce(values, dist.ReduceOp.MAX, _hosts(), async_op=True)
+
+    def read() -> Tensor:
+        with waiting():
+            cast("dist.Work", work).wait()
+        return values
+
+    return read
 
 
 def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Return every rank's value in rank order on rank 0, and elsewhere an empty list.
 
-    A thread other than the main one gives a `host_group` of its own.
+    A thread other than the main one gives a `host_group` of its own. Torch's `gather_object` would pass the
+    sizes round a ring.
     """
     if count() == 1:
         return [value]
-    values: list[Any] = [None] * count() if rank() == 0 else []
+    group = group or _hosts()
+    data = bytearray(pickle.dumps(value))
+    longest = int(maximum(torch.tensor(len(data)), group))
+    data.extend(bytes(longest - len(data)))  # unpickling ignores what follows the end
+    rows = _rows_on_first(torch.frombuffer(data, dtype=torch.uint8), group)
+    return [pickle.loads(row.data) for row in rows.numpy()]
+
+
+def _rows_on_first(values: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Return the (W, *shape) values of all ranks on rank 0, and elsewhere no rows."""
+    rows = values.new_zeros((count() if rank() == 0 else 0, *values.shape))
     with waiting():
-        dist.gather_object(value, values or None, dst=0, group=group or _hosts())
-    return values
+        dist.gather(values, list(rows) or None, dst=0, group=group)
+    return rows
 
 
 def concatenated(values: Tensor) -> Tensor:

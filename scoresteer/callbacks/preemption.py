@@ -8,25 +8,30 @@ from pytorch_lightning.callbacks import Timer
 from scoresteer import ranks, signals
 from scoresteer.callbacks.step import EachStep, objective_of
 from scoresteer.lightning_modules.objective import Objective
+from scoresteer.optim.tally import Tally
 
 
 def vote() -> None:
     """Raise `Stopped` on every rank if any has had a signal. Every rank must call it."""
-    number = int(ranks.most(signals.received))
+    _stop_at(ranks.most(signals.received))
+
+
+def _stop_at(number: float) -> None:
     if number:
-        raise signals.Stopped(number)
+        raise signals.Stopped(int(number))
 
 
 class Preemption(EachStep):
-    """Stops training after the step in which any rank has had a signal."""
+    """Stops training at the same step on all ranks, soon after any has had a signal."""
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         super().on_train_start(trainer, module)
         signals.defer(signal.SIGINT)
+        self.signals = Tally()
 
     def on_step(self, trainer: Trainer, module: Objective) -> None:
         if module.progress < 1:
-            vote()
+            _stop_at(self.signals.update(signals.received))
 
 
 class Deadline(Timer):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,13 +32,14 @@ class Meter:
 
     def read(self, prefix: str) -> dict[str, float]:
         """Return the means over all ranks since the last reading. Every rank must call it."""
-        parts = ranks.gather({name: sums.cpu() for name, sums in self.sums.items()})
+        # As arrays: rank 0 takes many times longer to unpickle a tensor.
+        parts = ranks.gather({name: sums.cpu().numpy() for name, sums in self.sums.items()})
         self.sums = {}
         return ranks.first(lambda: _means(parts, prefix))
 
 
-def _means(parts: list[dict[str, Tensor]], prefix: str) -> dict[str, float]:
-    merged: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, BINS + 1, dtype=torch.float64))
+def _means(parts: list[dict[str, np.ndarray]], prefix: str) -> dict[str, float]:
+    merged: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, BINS + 1)))
     for part in parts:
         for name, sums in part.items():
             merged[name] += sums
@@ -46,7 +48,7 @@ def _means(parts: list[dict[str, Tensor]], prefix: str) -> dict[str, float]:
         if not counts.sum():
             continue
         means[f"{prefix}/{name}"] = (totals.sum() / counts.sum()).item()
-        for k in counts[:BINS].nonzero()[:, 0].tolist():
+        for k in np.flatnonzero(counts[:BINS]).tolist():
             interval = f"{k / BINS:.1f}-{(k + 1) / BINS:.1f}"
             means[f"{prefix}/{name}_by_noise/{interval}"] = (totals[k] / counts[k]).item()
     return means

@@ -63,7 +63,7 @@ class Journal:
     def read(self) -> list[Step]:
         """Return the `unread` steps on rank 0, and elsewhere none. Every rank must call it."""
         numbers = self.unread
-        skips = ranks.reduce(self._skips_of(numbers), largest=True).bool().tolist()
+        skips = ranks.maximum(self._skips_of(numbers)).bool().tolist()
         gathered = ranks.gather(self._take_values())
         self.skips = {}
         self.recent.extend(skips)

@@ -5,7 +5,7 @@ import math
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Timer
 
-from scoresteer import ranks
+from scoresteer.optim.tally import Tally
 from scoresteer.settings.training import Optimizer
 
 
@@ -18,14 +18,15 @@ class Budget:
         by_epochs = (trainer.max_epochs or 0) > 0
         steps = trainer.estimated_stepping_batches if by_epochs else trainer.max_steps
         self.steps = steps if steps > 0 else math.inf
+        self._time_spent = Tally()
 
     def spent(self, step: int) -> float:
-        """Return the share of the budget that is gone after `step` steps. Every rank must call it."""
+        """Return the share of the budget that is gone after `step` steps. Every rank calls it once a step."""
         if self.timer is None:
             return step / self.steps
         elapsed = self.timer.time_elapsed()
         remaining = self.timer.time_remaining() or 0.0
-        return max(step / self.steps, ranks.most(elapsed / (elapsed + remaining)))
+        return max(step / self.steps, self._time_spent.update(elapsed / (elapsed + remaining)))
 
 
 def learning_rate(progress: float, settings: Optimizer) -> float:
