@@ -63,6 +63,10 @@ class ImageSet:
             len(names), (3, *first.shape[:2]), [printable(name) for name in classes], self._fingerprint
         )
 
+    def labels_at(self, indices: Tensor) -> Tensor:
+        """Return the labels (n,) of these images, with -1 for none."""
+        return self.labels[indices]
+
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return uint8 pixels (n, 3, H, W), and labels (n,) with -1 for none."""
         batch = np.empty((len(indices), *self.info.image_shape[1:], 3), np.uint8)

@@ -209,6 +209,10 @@ class ShardDataModule(StreamingDataModule):
         """The (count,) labels of all training samples, with -1 for none. No image is read."""
         return torch.from_numpy(self._image_reader.index["label"].astype(np.int64))
 
+    def labels_at(self, indices: Tensor) -> Tensor:
+        """Return the `labels` (n,) of these training samples alone."""
+        return torch.from_numpy(self._image_reader.index["label"][indices.cpu().numpy()].astype(np.int64))
+
     def conditions(self, indices: Tensor) -> Condition:
         """Return the conditions of these training samples as the model takes them, on the CPU."""
         return self._condition(self._read(self._condition_reader, indices))

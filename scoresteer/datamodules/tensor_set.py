@@ -30,6 +30,10 @@ class TensorSet:
         contents = digest({"pixels": self.pixels, "labels": self.labels})
         return short_hash(contents, self.pixels.shape, self.size)
 
+    def labels_at(self, indices: Tensor) -> Tensor:
+        """Return the labels (n,) of these images, with -1 for none."""
+        return self.labels[indices]
+
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return uint8 pixels (n, 3, H, W), and labels (n,) with -1 for none."""
         pixels = self.pixels[indices]

@@ -1,15 +1,19 @@
 """What evaluation needs of real data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.diffusion.randomness import Randomness
+from scoresteer.settings.evaluation import reference_limit
+
+HASHED_AT_ONCE = 2**16  # indices, which then stay in the processor's cache
 
 
 class ImagesInfo(Protocol):
@@ -36,9 +40,8 @@ class Images(Protocol):
     @property
     def info(self) -> ImagesInfo: ...
 
-    @property
-    def labels(self) -> Tensor:
-        """The (count,) labels of all samples, with -1 for none."""
+    def labels_at(self, indices: Tensor) -> Tensor:
+        """Return the labels (n,) of these samples, with -1 for none. No image is read."""
 
     def images(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return uint8 pixels (n, C, H, W), and labels (n,) with -1 for none."""
@@ -60,22 +63,50 @@ class RealData(Images, Protocol):
         """Return the conditions of these samples, as a model takes them."""
 
 
-@lru_cache(4)  # each variant of a grid asks again, for the data's count and for the samples'
-def _shuffled(count: int) -> Tensor:
-    return Randomness.of(0, torch.arange(count)).keys.argsort()
+def _first_in_order(count: int, n: int, allows: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Return the n indices below `count` with the smallest random keys, in the order of their keys.
+
+    It holds about 2n of them at a time. `allows` maps indices to a mask of those that may be chosen.
+    """
+    candidates: list[Tensor] = [torch.empty(0, dtype=torch.int64)]
+    held = 0
+    limit = torch.iinfo(torch.int64).max  # no larger key can be among the n smallest
+    for start in range(0, count, HASHED_AT_ONCE):
+        indices = torch.arange(start, min(start + HASHED_AT_ONCE, count))
+        indices = indices[_keys(indices) <= limit]
+        if allows:
+            indices = indices[allows(indices)]
+        candidates.append(indices)
+        held += len(indices)
+        if held > 2 * n > 0:
+            keys = _keys(torch.cat(candidates))
+            limit = int(np.partition(keys.numpy(), n - 1)[n - 1])
+            candidates = [torch.cat(candidates)[keys <= limit]]
+            held = n
+    indices = torch.cat(candidates)
+    return indices[_keys(indices).argsort()[:n]]
+
+
+def _keys(indices: Tensor) -> Tensor:
+    """Return a random int64 for each index. No two are equal."""
+    return Randomness.of(0, indices).keys
+
+
+_first_of_all = lru_cache(8)(_first_in_order)  # each grid, and each of its variants, asks again
 
 
 def choose(count: int, n: int) -> Tensor:
     """Return n of the indices below `count`, in a fixed random order. They repeat only if n is larger."""
-    return _shuffled(count)[torch.arange(n) % count]
+    return _first_of_all(count, min(n, count))[torch.arange(n) % count]
 
 
 def reference_indices(data: Images, size: int | None, classes: Sequence[str] = ()) -> Tensor:
     """Return the indices of the real images that samples are compared with, in a fixed random order.
 
-    They are at most `size` many and, if `classes` are named, of those classes alone.
+    They are at most `reference_limit(size)` many and, if `classes` are named, of those classes alone.
     """
-    indices = choose(data.info.count, data.info.count)
-    if classes:
-        indices = indices[torch.isin(data.labels[indices], class_indices(classes, data.info.classes))]
-    return indices[:size]
+    n = min(reference_limit(size), data.info.count)
+    if not classes:
+        return choose(data.info.count, n)
+    wanted = class_indices(classes, data.info.classes)
+    return _first_in_order(data.info.count, n, lambda indices: torch.isin(data.labels_at(indices), wanted))

@@ -50,14 +50,19 @@ def exclusive(lock_file: Path, poll: Poll = carry_on) -> Iterator[None]:
 def in_step(n: int, chunk: int, poll: Poll, title: str) -> Iterator[Tensor]:
     """Yield this rank's share of 0..n-1 in chunks. Every rank polls equally often, even with no share."""
     mine = ranks.share(n)
-    starts = range(0, math.ceil(n / ranks.count()), chunk)
-    hidden = ranks.rank() > 0 or not console.is_terminal
-    shown = escape(printable(title))
-    for start in track(starts, shown, console=console, transient=True, disable=hidden):
-        beat()
-        poll()
+    for start in polled(range(0, math.ceil(n / ranks.count()), chunk), poll, title):
         if start < len(mine):
             yield mine[start : start + chunk]
+
+
+def polled(rounds: range, poll: Poll, title: str) -> Iterator[int]:
+    """Yield each of the rounds, which all ranks take together, after a poll. Rank 0 shows the progress."""
+    hidden = ranks.rank() > 0 or not console.is_terminal
+    shown = escape(printable(title))
+    for number in track(rounds, shown, console=console, transient=True, disable=hidden):
+        beat()
+        poll()
+        yield number
 
 
 def assemble(n: int, chunks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -22,7 +22,6 @@ from scoresteer.evaluation.metrics import (
 )
 from scoresteer.evaluation.pairs import (
     FEWEST_FOR_BALLS,
-    REAL_IN_PAIRS,
     SAMPLES_IN_PAIRS,
     at_most,
     ball_radii,
@@ -30,11 +29,11 @@ from scoresteer.evaluation.pairs import (
     mean_kernel,
     precision_and_recall,
 )
-from scoresteer.evaluation.progress import Poll, in_step
+from scoresteer.evaluation.progress import Poll
+from scoresteer.evaluation.totals import Totals, feature_totals
 from scoresteer.files import cache_dir
 from scoresteer.records.figures import Scores
 
-CHUNK = 256
 RECIPE = 2  # part of the cache key: raise it with any change to what is stored
 
 
@@ -151,36 +150,28 @@ def _cached(data: Images, features: Features, chosen: Tensor, poll: Poll, suffix
 
 
 def _compute(data: Images, features: Features, chosen: Tensor, poll: Poll, path: Path) -> None:
-    count = len(chosen)
-    classes = len(data.info.classes)
-    order, places = chosen.sort()
-    width = features.extract(data.images(order[:1])[0])[0].shape[1]
-    # Row 0 of `sums` and `sizes` is for unlabelled images.
-    sizes = torch.zeros(classes + 1, dtype=torch.float64)
-    sums = torch.zeros(classes + 1, width, dtype=torch.float64)
-    products = torch.zeros(width, width, dtype=torch.float64, device=features.device)
-    kept = []
-    for rows in in_step(count, CHUNK, poll, "Reading real images"):
-        images, labels = data.images(order[rows])
-        values, logits = features.extract(images)
-        products.addmm_(values.double().T, values.double())
-        sums.index_add_(0, labels + 1, values.double().cpu())
-        sizes += (labels + 1).bincount(minlength=classes + 1)
-        keep = places[rows] < REAL_IN_PAIRS
-        kept.append((values.cpu()[keep], logits.cpu()[keep], labels[keep]))
-    sizes, sums, products = (ranks.reduce(total).to(features.device) for total in (sizes, sums, products))
-    parts = [part for rank in ranks.gather(kept) for part in rank]
+    unfinished = path.with_suffix(".unfinished")
+    totals = feature_totals(data, features, chosen, poll, unfinished)
 
     def save() -> None:
-        values, logits, labels = map(torch.cat, zip(*parts, strict=True))
-        found = Reference.of(*moments(count, sums.sum(0), products), values.to(features.device))
-        if classes:
-            found = replace(found, probe=_discriminant(sizes, sums, products))
-            hits = found.class_logits(values, logits, features.knows_classes).argmax(1) == labels
-            found = replace(found, agreement=hits[labels >= 0].double().mean())
-        write_tensors(path, vars(found))
+        assert totals is not None
+        write_tensors(path, vars(_from_totals(totals, features)))
+        unfinished.unlink(missing_ok=True)
 
     ranks.first(save)
+
+
+def _from_totals(totals: Totals, features: Features) -> Reference:
+    sizes = totals.sizes.to(features.device)
+    sums = totals.sums.to(features.device)
+    kept = totals.kept()
+    mean, covariance = moments(totals.count, sums.sum(0), totals.products)
+    found = Reference.of(mean, covariance, kept.features.to(features.device))
+    if len(sizes) == 1:  # there are no classes
+        return found
+    found = replace(found, probe=_discriminant(sizes, sums, totals.products))
+    hits = found.class_logits(kept.features, kept.logits, features.knows_classes).argmax(1) == kept.labels
+    return replace(found, agreement=hits[kept.labels >= 0].double().mean())
 
 
 def _discriminant(sizes: Tensor, sums: Tensor, products: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def label_requests(data: RealData, n: int, reference_size: int | None, classes: 
 
     `classes` are the model's, if it knows only some of the data's.
     """
-    real = data.labels[reference_indices(data, reference_size, classes)]
+    real = data.labels_at(reference_indices(data, reference_size, classes))
     labels = proportional_order((real + 1).bincount(), n) - 1
     given = labels
     if classes:
@@ -56,7 +56,7 @@ def requests(
     if wanted == ("label",):
         return label_requests(data, n, reference_size, classes)
     real = choose(data.info.count, n)
-    labels = data.labels[real]
+    labels = data.labels_at(real)
 
     def condition(index: Tensor) -> Condition:
         found = fields(data.conditions(real[index])) | {"label": labels[index]}
@@ -71,7 +71,7 @@ def requests(
 def image_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: int) -> Requests:
     """Return the conditions of n random real samples, with the conditioning images that they give."""
     real = choose(data.info.count, n)
-    labels = data.labels[real]
+    labels = data.labels_at(real)
 
     def pixels(index: Tensor) -> Tensor:
         return from_pixels(data.images(real[index])[0].to(model.device))

@@ -100,7 +100,7 @@ def evaluate(
         search: Find each method's best cell by successive halving.
         seed: Sample i depends on the seed and on i alone.
         weights: Other weights of the feature extractor.
-        reference_size: Compare with this many real images, in place of all.
+        reference_size: Compare with this many real images. By default, with all, up to 2 million.
         step: The run's checkpoint. By default, its newest.
         batch_size: Samples per rank at a time.
         device: By default a GPU if there is one. A model that lies elsewhere is copied there.

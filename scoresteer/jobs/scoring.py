@@ -18,18 +18,19 @@ from scoresteer.datamodules.samples.labels import class_indices
 from scoresteer.datamodules.samples.npz import Archive
 from scoresteer.datamodules.tensor_set import TensorSet
 from scoresteer.errors import UserError
-from scoresteer.evaluation.data import Images
+from scoresteer.evaluation.data import Images, reference_indices
 from scoresteer.evaluation.features import Features, as_pixels, load_features, with_channels
 from scoresteer.evaluation.progress import assemble, carry_on, in_step
-from scoresteer.evaluation.reference import CHUNK, Reference
+from scoresteer.evaluation.reference import Reference
 from scoresteer.evaluation.reference import reference as reference_of
+from scoresteer.evaluation.totals import CHUNK
 from scoresteer.jobs.sample_files import BATCH, SUMMARY
 from scoresteer.networks.hardware import default_device
 from scoresteer.networks.weights import digest
 from scoresteer.records.figures import Basis, Scored
 from scoresteer.records.run import Run
 from scoresteer.settings.data import Data
-from scoresteer.settings.evaluation import Judging
+from scoresteer.settings.evaluation import Judging, reference_limit
 
 if TYPE_CHECKING:  # it imports Lightning, which files and tensors do without
     from scoresteer.datamodules.shard_datamodule import ShardDataModule
@@ -71,7 +72,7 @@ def score(
             cropped and resized to the size of the images.
         features: "inception", "dinov2" or "classifier". By default the run's, or else Inception.
         weights: Other weights of the feature extractor.
-        reference_size: Compare with this many real images, in place of all.
+        reference_size: Compare with this many real images. By default, with all, up to 2 million.
         size: Crop and resize both sets to this side.
         labels: The class index (N,) of each of a tensor of `images`, for the label agreement.
         reference_labels: Those of a tensor of real images. The classifier is trained on them.
@@ -101,7 +102,7 @@ def score(
     extractor = load_features(settings.features, settings.weights, data, device)
     if published:
         _check_width(published, extractor, samples, _name(against))
-    count = min(settings.reference_size or data.info.count, data.info.count) if data else 0
+    count = min(reference_limit(settings.reference_size), data.info.count) if data else 0
     real = reference_of(data, extractor, count, carry_on) if data else None
     found = assemble(samples.info.count, _extracted(samples, extractor))
 
@@ -109,7 +110,7 @@ def score(
         target = _with_statistics(real, published, device) if published else real
         assert target is not None
         asked = _labels(source, samples, found["labels"], data.info.classes if data else [])
-        strata = _strata(asked, data.labels if data else None)
+        strata = _strata(asked, data.labels_at(reference_indices(data, None)) if data else None)
         measured = target.measure(found["features"], found["logits"], asked, extractor.knows_classes, strata)
         basis = Basis(
             features=extractor.name,

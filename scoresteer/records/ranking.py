@@ -1,12 +1,11 @@
 """Which of the evaluations in a run's folder speak for that run."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
-from scoresteer.settings.evaluation import Evaluation
+from scoresteer.settings.evaluation import Evaluation, reference_limit
 from scoresteer.settings.finetuning import without_images
 
 
@@ -44,7 +43,7 @@ def authority(result: Result, evaluation: Evaluation) -> tuple[float, ...]:
         protocol.shares == "reference",
         protocol.features == evaluation.features,
         min(protocol.n, evaluation.n),
-        min(protocol.reference_count, evaluation.reference_size or math.inf),
+        min(protocol.reference_count, reference_limit(evaluation.reference_size)),
         protocol.sampler == evaluation.sampler,
         "steps" in protocol.axes or protocol.steps == evaluation.steps,
     )

@@ -61,13 +61,18 @@ class Sampling(Section):
     """Samples per rank at a time. By default it follows the device and the sample's size."""
 
 
+def reference_limit(reference_size: int | None) -> int:
+    """Return the most real images that a reference has under this setting."""
+    return reference_size or 2_000_000  # ImageNet's FID is against all its 1.28 million
+
+
 class Judging(Section):
     features: Literal["inception", "dinov2", "classifier"] = "inception"
     """`inception` gives FID and IS. `classifier` is trained on your labelled data and needs no download."""
     weights: str | None = None
     """Other weights: a local file for Inception, or a hub id or folder for DINOv2."""
     reference_size: Annotated[int, Field(ge=2, le=10**10)] | None = None
-    """Compare with this many real images, chosen at random. By default, with all."""
+    """Compare with this many real images, chosen at random. By default, with all, up to 2 million."""
 
     def changed(self, changes: Mapping[str, object]) -> Self:
         """Return the section with these keys changed. Other features do not inherit the weights."""
