@@ -25,6 +25,9 @@ class Chunk:
     pixels: list[np.ndarray] = field(default_factory=list)  # (H, W, 3) each, and only for an autoencoder.
     unreadable: Causes = field(default_factory=dict)
     survey: Survey = field(default_factory=Survey)
+    # The count of the latents' values z, and the sums of E z and E z^2.
+    latent_moments: np.ndarray = field(default_factory=lambda: np.zeros(3))
+    longest_text: int = 0  # In tokens.
 
 
 @dataclass(frozen=True)

@@ -1,55 +1,27 @@
 """`pack`: any source to shuffled WebDataset shards, with a manifest and an index."""
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
-
-from scoresteer.cache import key_of
 from scoresteer.datamodules.pack.converting import CHUNK, Chunk, Converter
-from scoresteer.datamodules.pack.encoders import LatentAdder, TextAdder
+from scoresteer.datamodules.pack.encoders import Encoders
+from scoresteer.datamodules.pack.output import Output, PackResult
+from scoresteer.datamodules.pack.plan import Plan, shuffled
 from scoresteer.datamodules.pack.staging import check_empty, staging
-from scoresteer.datamodules.pack.writer import SplitWriter
-from scoresteer.datamodules.samples.labels import (
-    CLASSES_FILE,
-    class_indices,
-    read_classes,
-    sorted_classes,
-    warn_of_lookalikes,
-)
-from scoresteer.datamodules.samples.names import IMAGE_ROLES
-from scoresteer.datamodules.samples.unreadable import Budget
-from scoresteer.datamodules.shards.manifest import MANIFEST, Manifest, class_counts
-from scoresteer.datamodules.shards.survey import Survey
+from scoresteer.datamodules.pack.team import Team
 from scoresteer.datamodules.sources.items import File, Item
 from scoresteer.datamodules.sources.opening import open_source
 from scoresteer.datamodules.stream.progress import progress
 from scoresteer.datamodules.stream.workers import MAX_WORKERS, prefetch
-from scoresteer.diffusion.randomness import Randomness
-from scoresteer.errors import UserError
-from scoresteer.files import write_text
-from scoresteer.host import cores
 from scoresteer.settings.data import PACKING_DEFAULTS, Packing
-from scoresteer.terminal import printable
+from scoresteer.signals import Stopped
 
-
-class PackResult(Manifest):
-    """The manifest of the shards that `pack` wrote, which shows as one line."""
-
-    def summary(self) -> str:
-        """Return words such as "90 train and 10 validation samples of 32x32, in 3 classes"."""
-        counts = " and ".join(f"{split.count:,} {name}" for name, split in self.splits.items())
-        size = "x".join(map(str, self.size)) if self.size else "mixed sizes (set data.size to train)"
-        return f"{counts} samples of {size}, in {len(self.classes)} classes"
-
-    def __repr__(self) -> str:
-        skipped = f"; {len(self.skipped):,} skipped" if self.skipped else ""
-        return f"<PackResult: {self.summary()}{skipped}>"
-
-    __str__ = __repr__
+log = logging.getLogger(__name__)
 
 
 def pack(
@@ -69,10 +41,12 @@ def pack(
     max_bad: int | None = None,
     workers: int | None = None,
     seed: int = PACKING_DEFAULTS.seed,
+    together: bool = False,
 ) -> PackResult:
     """Pack images, with any labels, captions, vectors and conditioning images, into WebDataset shards.
 
-    The same source and arguments give the same bytes, for any number of workers.
+    The same source and arguments give the same bytes, for any number of workers and ranks. If a pack is
+    interrupted, the same call resumes it.
 
     Args:
         source: A folder, zip, tar, CSV, TSV, JSONL, IDX or NumPy file, or a folder of shards.
@@ -90,6 +64,7 @@ def pack(
         max_bad: The unreadable samples to skip before stopping.
         workers: The processes that decode and resize. By default, one for each core.
         seed: The seed of the shuffle, and so of the held-out split.
+        together: Whether all ranks of the process group make this call, and share the work.
 
     Returns:
         The manifest, with `splits[name].count`, `classes`, `size`, and the causes of the `skipped` samples.
@@ -111,142 +86,90 @@ def pack(
             "seed": seed,
         }
     )
-    out = Path(out).expanduser()
-    check_empty(out)
-    packer = _Packer(Path(source), settings)
-    with staging(out) as folder:
-        result = packer.write(folder)
-        if result.classes:
-            write_text(folder / CLASSES_FILE, "\n".join(result.classes) + "\n")
-        write_text(folder / MANIFEST, result.model_dump_json(indent=2) + "\n")
-    return result
+    return _Packer(Path(source), Path(out).expanduser(), settings, Team(together)).run()
 
 
 class _Packer:
-    """One packing of a source. All that can be checked without decoding is checked before `write`."""
+    """One rank's part in a pack. The ranks convert and encode the chunks in turn, and rank 0 writes them.
 
-    def __init__(self, path: Path, settings: Packing) -> None:
+    A chunk is the same batch on any number of ranks, so the shards are the same too.
+    """
+
+    plan: Plan  # Only rank 0 has this and the next.
+    output: Output
+
+    def __init__(self, path: Path, out: Path, settings: Packing, team: Team) -> None:
         self.path = path
+        self.out = out
         self.settings = settings
-        self.source = open_source(path, settings.columns)
-        self.items = self.source.items
-        labels = {item.label for item in self.items if item.label is not None}
-        if settings.classes and not labels:
-            raise UserError(f"--classes is given, but {path} has no labels.")
-        self.classes = self._classes() if labels else []
-        self.label_indices = class_indices(labels, self.classes, path)
-        self.held_out_count = self._held_out_count()
-        self.roles = self._roles()
-        self.latents = LatentAdder(settings.autoencoder, settings.flip) if settings.autoencoder else None
-        self.text = TextAdder(settings.text_encoder, settings.text_length) if settings.text_encoder else None
-        self.budget = Budget(len(self.items), settings.max_bad, "--max-bad")
-        self.survey = Survey()
+        self.team = team
+        # All that can be checked without decoding is checked before anything is written.
+        self.items = team.first(self._make_plan) or self._own_items()
+        self.encoders = team.leading(lambda: Encoders(settings))
 
-    def write(self, folder: Path) -> PackResult:
-        """Write the shards and their indexes into `folder`, and return their manifest."""
-        with (
-            progress("Packing", len(self.items)) as advance,
-            closing(self._writer(folder, "train")) as train,
-            closing(self._writer(folder, "validation")) as validation,
-        ):
-            for chunk in self._converted_chunks():
-                self._complete(chunk)
-                for number, members in chunk.samples.items():
-                    item = self.items[number]
-                    is_held_out = item.split == "validation" or validation.count < self.held_out_count
-                    writer = validation if is_held_out else train
-                    writer.write(f"{number:09d}", self._label_index(item), members)
-                advance(CHUNK)
-            if not train.count:
-                raise UserError(f"No readable image of {self.path} is left to train on.")
-            splits = {writer.split: writer.finish() for writer in (train, validation) if writer.count}
-        classes = [printable(name) for name in self.classes]
-        result = PackResult(
-            splits=splits,
-            classes=classes,
-            class_counts=class_counts(train.index, len(classes)),
-            vector_dim=next((len(item.vector) for item in self.items if item.vector is not None), 0),
-            latents=self.latents.summary() if self.latents else None,
-            text=self.text.summary() if self.text else None,
-            skipped=self.budget.causes,
-            digest=key_of(train.digest.hexdigest(), classes),
-        )
-        self.survey.record_in(result)
-        return result
+    def _make_plan(self) -> list[Item] | None:
+        """Return the items for the other ranks, unless they hold their pixels, which are too much to send."""
+        check_empty(self.out)
+        self.plan = Plan.of(self.path, open_source(self.path, self.settings.columns), self.settings)
+        items = self.plan.source.items
+        return items if isinstance(items[0].image, File) else None
 
-    def _writer(self, folder: Path, split: str) -> SplitWriter:
-        return SplitWriter(folder, split, self.roles, len(self.items), int(self.settings.shard_mb * 1e6))
+    def _own_items(self) -> list[Item]:
+        source = open_source(self.path, self.settings.columns) if self.team.rank() else self.plan.source
+        return source.items
 
-    def _label_index(self, item: Item) -> int:
-        return -1 if item.label is None else self.label_indices[item.label]
+    def run(self) -> PackResult:
+        """Write the dataset, or the rest of it, and return its manifest."""
+        with ExitStack() as stack:
 
-    def _converted_chunks(self) -> Iterator[Chunk]:
+            def begin() -> int:
+                folder = stack.enter_context(staging(self.out))
+                self.output = stack.enter_context(closing(Output(folder, self.plan, self.encoders)))
+                return self.output.resume()
+
+            def finish() -> PackResult:
+                with stack:
+                    return self.output.finish()
+
+            self._write_from(self.team.first(begin))
+            return self.team.first(finish)
+
+    def _write_from(self, done: int) -> None:
+        """Take a chunk from each rank in each round. Rank 0 writes one round while the next is encoded."""
+        team = self.team
+        per_round = CHUNK * team.count()
+        chunks = self._chunks(range(done + CHUNK * team.rank(), len(self.items), per_round))
+        with progress("Packing", len(self.items) - done) as advance, ThreadPoolExecutor(1) as thread:
+            gathered = team.collect(partial(next, chunks, None))
+            for start in range(done, len(self.items), per_round):
+                writing = thread.submit(self._write, gathered)
+                stop_signal = team.stop_signal()
+                if not stop_signal:
+                    gathered = team.collect(partial(next, chunks, None))
+                team.first(writing.result)
+                advance(per_round)
+                if stop_signal and start + per_round < len(self.items):
+                    team.first(lambda: self.output.save())
+                    log.info("Stopped and saved. The same command resumes.")
+                    raise Stopped(stop_signal)
+
+    def _write(self, chunks: list[Chunk | None]) -> None:
+        if self.team.rank() == 0:
+            self.output.write(chunks)
+
+    def _chunks(self, starts: range) -> Iterator[Chunk]:
+        """Yield the finished chunks that start at these places of the shuffled order."""
         settings = self.settings
-        converter = Converter(
-            self.items, self._order(), settings.size, settings.lossless, keep_pixels=self.latents is not None
-        )
-        return prefetch(converter, range(0, len(self.items), CHUNK), self._workers())
+        order = shuffled(len(self.items), settings.seed)
+        keep_pixels = self.encoders.latents is not None
+        converter = Converter(self.items, order, settings.size, settings.lossless, keep_pixels)
+        for chunk in prefetch(converter, starts, self._workers(len(starts))):
+            self.encoders.complete(chunk, self.items)
+            yield chunk
 
-    def _complete(self, chunk: Chunk) -> None:
-        """Add the chunk's latents and embeddings, and count its images and its unreadable samples."""
-        self.survey.merge(chunk.survey)
-        if self.latents and chunk.samples:
-            self.latents.add(chunk, self.survey, self.items)
-        self.budget.spend(chunk.unreadable)
-        if self.text:
-            self.text.add(chunk)
-
-    def _classes(self) -> list[str]:
-        if self.settings.classes:
-            return read_classes(self.settings.classes)
-        if self.source.classes:
-            return self.source.classes
-        training = (item for item in self.items if item.split == "train")
-        classes = sorted_classes(item.label for item in training if item.label is not None)
-        warn_of_lookalikes(classes, self.path)
-        return classes
-
-    def _order(self) -> np.ndarray:
-        """Return the items' numbers, shuffled."""
-        random = Randomness.of(self.settings.seed, torch.arange(len(self.items))).fork("data.pack")
-        return random.keys.argsort().numpy()
-
-    def _held_out_count(self) -> int:
-        """Return how many of the first samples in the shuffled order are held out."""
-        asked = self.settings.validation
-        if not asked:
-            return 0
-        if any(item.split == "validation" for item in self.items):
-            raise UserError("The source has a validation split of its own. Leave --validation out.")
-        total = len(self.items)
-        count = int(asked) if asked >= 1 else round(asked * total)
-        if count >= total:
-            raise UserError(f"--validation {asked:g} leaves none of {total} samples to train on.")
-        return max(count, 1)
-
-    def _roles(self) -> list[str]:
-        """Return the members that the index has to place."""
-        roles = []
-        for role in (*IMAGE_ROLES, "caption", "vector"):
-            lacking = [item for item in self.items if getattr(item, role) is None]
-            if len(lacking) == len(self.items):
-                continue
-            if lacking and role in IMAGE_ROLES:
-                raise UserError(
-                    f"{lacking[0].name} has no {role}, though other samples do. Give every sample one."
-                )
-            roles.append(role)
-        if self.settings.autoencoder:
-            roles.append("latent")
-        if self.settings.text_encoder:
-            if "caption" not in roles:
-                raise UserError(f"--text-encoder is given, but {self.path} has no captions.")
-            roles.append("text")
-        return roles
-
-    def _workers(self) -> int:
+    def _workers(self, chunk_count: int) -> int:
         if self.settings.workers is not None:
             return self.settings.workers
         if not self.settings.size and not isinstance(self.items[0].image, File):
             return 0  # Arrays that need no resizing convert faster than they could be sent between processes.
-        return min(cores(), MAX_WORKERS, len(self.items) // (2 * CHUNK))
+        return min(self.team.cores(), MAX_WORKERS, chunk_count // 2)

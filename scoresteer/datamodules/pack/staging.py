@@ -14,7 +14,12 @@ from scoresteer.errors import UserError
 from scoresteer.terminal import printable
 
 _PACKED_FILE = re.compile(r"(train|validation)(-\d{6}\.tar|\.index\.npy)|classes\.txt")
-_NOT_HIDDEN = "[!.]*"
+PROGRESS = ".progress"  # In the folder: the record from which a later job resumes.
+
+
+def staged_files(folder: Path) -> list[Path]:
+    """Return the files of the dataset that is being written in `folder`."""
+    return list(folder.glob("[!.]*"))
 
 
 def _leftovers(out: Path) -> list[Path]:
@@ -38,20 +43,24 @@ def check_empty(out: Path) -> None:
 
 @contextmanager
 def staging(out: Path) -> Iterator[Path]:
-    """Yield a folder whose files move into `out` at the end. Until then, loaders refuse `out`."""
+    """Yield a folder whose files move into `out` at the end. Until then, loaders refuse `out`.
+
+    The folder holds what an interrupted pack left. After a failure it stays if it has a `PROGRESS` file.
+    """
     folder = out / UNFINISHED
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock", timeout=0):
             check_empty(out)
-            for path in (*_leftovers(out), *folder.glob(_NOT_HIDDEN)):
-                path.unlink()
+            for path in _leftovers(out):
+                path.replace(folder / path.name)
             try:
                 yield folder
             except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
+                if not (folder / PROGRESS).exists():
+                    shutil.rmtree(folder, ignore_errors=True)
                 raise
-            manifest_last = sorted(folder.glob(_NOT_HIDDEN), key=lambda path: path.name == MANIFEST)
+            manifest_last = sorted(staged_files(folder), key=lambda path: path.name == MANIFEST)
             for path in manifest_last:
                 path.replace(out / path.name)
             shutil.rmtree(folder, ignore_errors=True)

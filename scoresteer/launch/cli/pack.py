@@ -5,8 +5,11 @@ from typing import Annotated
 
 import typer
 
-from scoresteer.launch.cli.options import Json, option, pairs
+from scoresteer import signals
+from scoresteer.launch import processes
+from scoresteer.launch.cli.options import Devices, Json, option, pairs
 from scoresteer.settings.data import PACKING_DEFAULTS, Packing
+from scoresteer.settings.job import Trainer
 from scoresteer.terminal import printable
 
 
@@ -26,30 +29,36 @@ def pack(
     max_bad: Annotated[int | None, option(Packing, "max_bad")] = None,
     workers: Annotated[int | None, option(Packing, "workers")] = None,
     seed: Annotated[int, option(Packing, "seed")] = PACKING_DEFAULTS.seed,
+    devices: Devices = "auto",
     json: Json = False,
 ) -> None:
     """Pack images, with any labels, captions, vectors and control images, into WebDataset shards."""
     columns = pairs(column, "--column", "PART=HEADER, such as label=breed")
+    accelerator = "auto" if autoencoder or text_encoder else "cpu"  # only the encoders have use for GPUs
+    signals.defer(*signals.STOPS)
+    with processes.joined(Trainer.given({"devices": devices, "accelerator": accelerator})):
+        from scoresteer.datamodules.pack import packing
 
-    from scoresteer.datamodules.pack import packing
-
-    result = packing.pack(
-        source,
-        out,
-        size=size,
-        validation=validation,
-        classes=classes,
-        columns=columns,
-        autoencoder=autoencoder,
-        flip=flip,
-        text_encoder=text_encoder,
-        text_length=text_length,
-        lossless=lossless,
-        shard_mb=shard_mb,
-        max_bad=max_bad,
-        workers=workers,
-        seed=seed,
-    )
+        result = packing.pack(
+            source,
+            out,
+            size=size,
+            validation=validation,
+            classes=classes,
+            columns=columns,
+            autoencoder=autoencoder,
+            flip=flip,
+            text_encoder=text_encoder,
+            text_length=text_length,
+            lossless=lossless,
+            shard_mb=shard_mb,
+            max_bad=max_bad,
+            workers=workers,
+            seed=seed,
+            together=True,
+        )
+    if processes.rank():
+        return
     if json:
         print(result.model_dump_json(indent=2))
         return
