@@ -104,7 +104,8 @@ class _Packer:
         self.settings = settings
         self.team = team
         # All that can be checked without decoding is checked before anything is written.
-        self.items = team.first(self._make_plan) or self._own_items()
+        sent = team.first(self._make_plan)
+        self.items = sent or self._own_items()
         self.encoders = team.leading(lambda: Encoders(settings))
 
     def _make_plan(self) -> list[Item] | None:

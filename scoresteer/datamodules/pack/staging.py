@@ -14,6 +14,7 @@ from scoresteer.errors import UserError
 from scoresteer.terminal import printable
 
 _PACKED_FILE = re.compile(r"(train|validation)(-\d{6}\.tar|\.index\.npy)|classes\.txt")
+_LOCK_SECONDS = 2  # The workers of a pack that was killed hold its lock for a moment longer.
 PROGRESS = ".progress"  # In the folder: the record from which a later job resumes.
 
 
@@ -50,7 +51,7 @@ def staging(out: Path) -> Iterator[Path]:
     folder = out / UNFINISHED
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock", timeout=0):
+        with FileLock(folder / ".lock", timeout=_LOCK_SECONDS):
             check_empty(out)
             for path in _leftovers(out):
                 path.replace(folder / path.name)

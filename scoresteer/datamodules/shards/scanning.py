@@ -167,7 +167,7 @@ def _read_shard(
 def _read_samples(
     file: _HashedFile, shard: Shard, label_member: str, head_bytes: int | None
 ) -> list[_Sample]:
-    samples = []
+    samples: list[_Sample] = []
     latest: dict[str, _Members] = {}  # By key. A key that repeats an extension starts another sample.
     try:
         with tarfile.open(fileobj=file, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
