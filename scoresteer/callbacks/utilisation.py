@@ -2,11 +2,8 @@
 
 import torch
 
-from scoresteer.datamodules.unpacking import unpack
-from scoresteer.diffusion.conditions import take
-from scoresteer.diffusion.randomness import Randomness
+from scoresteer.callbacks.rehearsal import Rehearsal
 from scoresteer.lightning_modules.objective import Objective
-from scoresteer.networks.modes import evaluating
 
 # Dense bfloat16 TFLOP/s, from NVIDIA's data sheets. The first name that matches counts. Lightning's own table
 # gives the H200 its figure for sparse matrices, and takes an L40S for an L4.
@@ -30,20 +27,15 @@ def chip(device: torch.device) -> str | None:
 
 
 def flops_per_sample(module: Objective, batch: object) -> int:
-    """Return the FLOPs of the products in one forward and backward pass. Every rank must call it.
+    """Return the FLOPs of the products in one forward and backward pass.
 
-    They are counted on one sample, in a copy that is neither compiled, sharded nor checkpointed: training is
-    left undisturbed, and recomputation does not count as useful work.
+    They are counted in a rehearsal: training is left undisturbed, and recomputation is no useful work.
     """
     from torch.utils.flop_counter import FlopCounterMode
 
-    model = module.averaged()
-    x, condition, _ = unpack(batch)
-    trained = [p.requires_grad_() for name, p in model.named_parameters() if name in module.ema.weights]
-    rows = torch.arange(1, device=x.device)
-    with evaluating(module), FlopCounterMode(display=False) as counter:
-        values, _ = module.losses(model, x[rows], take(condition, rows), Randomness.of(0, rows))
-        values["loss"].sum().backward(inputs=trained)
+    rehearsal = Rehearsal(module)
+    with FlopCounterMode(display=False) as counter:
+        rehearsal.run(batch, 1)
     return counter.get_total_flops()
 
 

@@ -95,7 +95,7 @@ class _PromptStream:
         trainer = cast(Trainer, prompts.trainer)
         model = cast(Denoiser, trainer.lightning_module.model)
         accumulation = trainer.accumulate_grad_batches
-        size = prompts.settings.micro_batch(trainer.world_size, accumulation)
+        size = int(prompts.settings.mean_part(trainer.world_size, accumulation, equal=True))
         size_over_ranks = size * trainer.world_size
         mine = slice(trainer.global_rank * size, (trainer.global_rank + 1) * size)
         # Short epochs are slow to order, so one holds the words several times.

@@ -4,10 +4,13 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
 from scoresteer.datamodules.data_info import DataInfo
@@ -26,7 +29,7 @@ ValidationBatch = tuple[Tensor, Condition, Tensor]  # The same, and the samples'
 class _Share(NamedTuple):
     """This rank's part of each optimiser step."""
 
-    size: int  # Of a micro-batch.
+    size: Fraction  # The mean of the micro-batches, which differ by at most one sample.
     accumulation: int = 1
     rank: int = 0
     ranks: int = 1
@@ -60,7 +63,7 @@ class StreamingDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Stream:
         share = self._share()
-        self._check_memory(share.size)
+        self._check_memory(math.ceil(share.size))
 
         def remaining() -> range:
             step = self.trainer.global_step if self.trainer else 0
@@ -71,6 +74,12 @@ class StreamingDataModule(LightningDataModule):
         )
         return self._stream(batches, remaining)
 
+    def example(self, size: int, device: torch.device) -> TrainingBatch:
+        """Return the stream's first samples as the model would get them, with no effect on training."""
+        batch = TrainingBatches(self._training, size, 0, 1, self.seed, self.settings.flip)(0)
+        del batch["unreadable"]
+        return self._model_input(move_data_to_device(batch, device))
+
     def val_dataloader(self) -> Iterable[Batch]:
         count = self.info.validation_count
         if not count:
@@ -78,16 +87,17 @@ class StreamingDataModule(LightningDataModule):
         share = self._share()
         start = count * share.rank // share.ranks
         end = count * (share.rank + 1) // share.ranks
-        batches = ValidationBatches(self._validation, share.size, end, self._validation_labels)
-        return self._stream(batches, lambda: range(start, end, share.size))
+        size = math.ceil(share.size)
+        batches = ValidationBatches(self._validation, size, end, self._validation_labels)
+        return self._stream(batches, lambda: range(start, end, size))
 
     def _share(self) -> _Share:
         if self.trainer is None:
-            return _Share(self.settings.batch_size)
+            return _Share(Fraction(self.settings.batch_size))
         accumulation = self.trainer.accumulate_grad_batches
         ranks = self.trainer.world_size
         return _Share(
-            self.settings.micro_batch(ranks, accumulation), accumulation, self.trainer.global_rank, ranks
+            self.settings.mean_part(ranks, accumulation), accumulation, self.trainer.global_rank, ranks
         )
 
     def _stream(self, load: Callable[[int], Batch], numbers: Callable[[], range]) -> Stream:

@@ -12,6 +12,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment, TorchEl
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from scoresteer.callbacks.accumulation import Accumulation
 from scoresteer.errors import UserError, suggest
 from scoresteer.host import Layout
 from scoresteer.networks.hardware import resolve_precision
@@ -41,7 +42,15 @@ def make_trainer(
     ):
         warnings.filterwarnings("ignore", advice)
     several = layout.nodes * layout.per_node > 1
-    accumulate = settings.accumulate_grad_batches
+
+    def set_accumulation(trainer: pl.Trainer, parts: int) -> None:
+        """Set all that Lightning counts in batches."""
+        trainer.accumulate_grad_batches = parts
+        trainer.val_check_interval = settings.val_check_interval * parts
+        _replace(trainer, "fit_loop.epoch_loop.batch_progress.total.ready", step * parts)
+
+    if settings.accumulate_grad_batches == "auto":
+        callbacks = [*callbacks, Accumulation(set_accumulation)]
     arguments: dict[str, Any] = {
         "accelerator": layout.device.type,
         "devices": layout.per_node,
@@ -51,9 +60,8 @@ def make_trainer(
         "precision": resolve_precision(str(settings.precision), layout.device),
         "max_steps": settings.max_steps or -1,
         "max_epochs": -1,
-        "accumulate_grad_batches": accumulate,
         "log_every_n_steps": settings.log_every_n_steps,
-        "val_check_interval": settings.val_check_interval * accumulate,
+        "val_check_interval": settings.val_check_interval,
         "check_val_every_n_epoch": None,
         "num_sanity_val_steps": 0,
         "benchmark": not (settings.model_extra or {}).get("deterministic"),
@@ -72,7 +80,7 @@ def make_trainer(
         raise UserError(f"trainer: {error}") from error
     loop = trainer.fit_loop.epoch_loop
     _replace(loop, "automatic_optimization.optim_progress.optimizer.step.total.completed", step)
-    _replace(loop, "batch_progress.total.ready", step * accumulate)
+    set_accumulation(trainer, settings.least_accumulation)
     # Lightning's SIGTERM handler talks to other ranks in the middle of a step, which can deadlock, and its
     # check for that signal makes the host wait for the device at every batch. `Preemption` does both jobs.
     _replace(trainer, "_signal_connector.register_signal_handlers", lambda: None)

@@ -65,6 +65,7 @@ class Finetuning(Objective[Denoiser]):
     """
 
     progress_figures = ("reward", "kl")
+    needs_equal_parts = True
     deviation: Tensor  # of the base's rewards under one condition; 0 until the first step has measured it
 
     def __init__(

@@ -1,6 +1,8 @@
 """What every objective shares: randomness, optimiser, schedule, EMA, logging and guards."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from fractions import Fraction
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, cast
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from scoresteer import ranks
+from scoresteer.datamodules.stream.order import places_of
+from scoresteer.datamodules.streaming_datamodule import StreamingDataModule
 from scoresteer.datamodules.unpacking import unpack
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.randomness import Randomness
@@ -74,12 +78,15 @@ class Objective(LightningModule, Generic[Model]):
         progress_figures: The figures of `losses` that the progress bar shows.
         watched: The figure of `losses` whose lasting rise means that training has diverged.
         counts_flops: Whether one more call of `losses`, on a copy of the model, measures a step's FLOPs.
+            Such calls also measure the memory for `trainer.accumulate_grad_batches=auto`.
+        needs_equal_parts: Whether all ranks and accumulated batches must have the same number of samples.
     """
 
     lr_multipliers: Mapping[str, float] = {}
     progress_figures: Sequence[str] = ("loss",)
     watched = "loss"
     counts_flops = False
+    needs_equal_parts = False
 
     def __init__(
         self,
@@ -150,9 +157,11 @@ class Objective(LightningModule, Generic[Model]):
         x, condition, _ = unpack(batch)
         accumulate = self.trainer.accumulate_grad_batches
         world = self.trainer.world_size
-        self.samples_per_step = len(x) * world * accumulate
+        size = self._mean_part(len(x))
+        self.samples_per_step = int(size * world * accumulate)
         part = batch_idx % accumulate * world + self.global_rank  # of the global batch
-        position = torch.arange(part * len(x), (part + 1) * len(x), device=x.device)
+        places = places_of(part, size)
+        position = torch.arange(places.start, places.stop, device=x.device)
         randomness = Randomness.of(self.seed, position).fork("train", self.global_step)
         if batch_idx % accumulate == 0:
             self.statistics.remember()
@@ -160,7 +169,18 @@ class Objective(LightningModule, Generic[Model]):
             figures, fraction = self._checked(self.losses(self.model, x, condition, randomness))
         self.journal.add_values(self.global_step + 1, part, figures[self.watched])
         self.meters["train"].add(figures, fraction)
-        return figures["loss"].mean()
+        loss = figures["loss"].mean()
+        # The parts are averaged, so one with a sample more must weigh more for all samples to weigh the same.
+        return loss if size == len(x) else loss * float(len(x) / size)
+
+    def _mean_part(self, samples: int) -> Fraction:
+        """Return the mean size of a step's parts, of which this one has `samples`."""
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, StreamingDataModule):
+            return Fraction(samples)
+        accumulate = self.trainer.accumulate_grad_batches
+        size = data.settings.mean_part(self.trainer.world_size, accumulate, self.needs_equal_parts)
+        return size if size.denominator > 1 else Fraction(samples)
 
     def _checked(self, result: object) -> Losses:
         """Return what `losses` gave, or say how it should look."""
@@ -211,6 +231,10 @@ class Objective(LightningModule, Generic[Model]):
         return Muon(
             self, self.optimizer_settings, self.reduced_dtype, multipliers, mesh, self.state_on_owners
         )
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        """Return the autocast under which the Trainer, if there is one, runs `losses`."""
+        return self.trainer.precision_plugin.forward_context() if self._trainer else nullcontext()
 
     @property
     def reduced_dtype(self) -> torch.dtype | None:

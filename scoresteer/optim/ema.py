@@ -1,7 +1,7 @@
 """The exponential moving averages (EMAs) of the weights."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -96,6 +96,10 @@ class EMA(Generic[Model]):
     def model(self, length: float | None = None) -> Model:
         """Return a separate, unsharded model with one EMA's weights. Every rank must call it."""
         state = {name: ranks.whole(value.detach()).clone() for name, value in self.state(length).items()}
+        return self.copy_with(state)
+
+    def copy_with(self, state: Mapping[str, Tensor]) -> Model:
+        """Return a frozen copy of the model as it was built, which holds these tensors by name."""
         parameters = {
             id(p): nn.Parameter(state[name], requires_grad=False) if name in state else p
             for name, p in self.template.named_parameters()

@@ -73,9 +73,10 @@ class Config(Section):
         return _with_value(self, key, value)
 
     def check_batch(self, ranks: int) -> None:
-        """Refuse a batch size that does not divide among the ranks and the accumulation steps."""
+        """Refuse a batch size that cannot be split among the ranks and the accumulation steps."""
         if self.data:
-            self.data.micro_batch(ranks, self.trainer.accumulate_grad_batches)
+            # Fine-tuning compares the rewards of all ranks' samples.
+            self.data.mean_part(ranks, self.trainer.least_accumulation, equal=self.reward is not None)
 
     def plain(self) -> dict[str, Any]:
         """Return what a run stores and shows of its config, which is all but `slurm.setup`."""

@@ -1,6 +1,7 @@
 """Where the samples are, and how they are streamed."""
 
 import re
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -90,14 +91,24 @@ class Data(Section):
     def is_arrays(self) -> bool:
         return self.path.lower().endswith((".npz", ".npy"))
 
-    def micro_batch(self, ranks: int, accumulation: int) -> int:
-        """Return the samples that a rank takes at a time, with this many accumulation steps."""
-        if self.batch_size % (ranks * accumulation):
+    def mean_part(self, ranks: int, accumulation: int, equal: bool = False) -> Fraction:
+        """Return the samples that a rank takes at a time, on average, with this many accumulation steps.
+
+        A batch that leaves a part empty is refused, as is one that does not divide if they must be `equal`.
+        """
+        parts = ranks * accumulation
+        among = f"{ranks} rank(s) and {accumulation} accumulation step(s)"
+        if self.batch_size < parts:
             raise UserError(
-                f"data.batch_size={self.batch_size} does not divide among {ranks} rank(s) and {accumulation} "
-                f"accumulation step(s). Choose a multiple of {ranks * accumulation}."
+                f"data.batch_size={self.batch_size} leaves some of {among} without a sample. Set "
+                f"data.batch_size={parts}, the least that works, or use fewer of those."
             )
-        return self.batch_size // (ranks * accumulation)
+        if equal and self.batch_size % parts:
+            raise UserError(
+                f"data.batch_size={self.batch_size} does not divide among {among}, which this task needs. "
+                f"The nearest that does is data.batch_size={round(self.batch_size / parts) * parts}."
+            )
+        return Fraction(self.batch_size, parts)
 
 
 class Packing(Section):

@@ -94,14 +94,20 @@ class Trainer(Section):
     names, 32, 16 and bf16, work too."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     """`auto` is DDP. `fsdp` shards the weights, optimiser and average over the ranks, with FSDP2."""
-    accumulate_grad_batches: Annotated[int, Field(ge=1, le=1_000_000)] = 1
-    """Parts into which each rank's share of data.batch_size is split, to save memory."""
+    accumulate_grad_batches: Annotated[int, Field(ge=1, le=1_000_000)] | Literal["auto"] = "auto"
+    """Parts into which each rank's share of data.batch_size is split, to save memory. `auto` takes as few as
+    fit the GPU. It is 1 on a CPU, and for guides and reward fine-tuning."""
     log_every_n_steps: Period = 50
     """Steps between logged figures, which are means over those steps."""
     val_check_interval: Period = 1000
     """Optimiser steps between validations, if the data has a validation split."""
     enable_progress_bar: bool = True
     """Show progress: a bar in a terminal, and a line now and then in a log."""
+
+    @property
+    def least_accumulation(self) -> int:
+        """`accumulate_grad_batches`, or what `auto` starts from."""
+        return 1 if self.accumulate_grad_batches == "auto" else self.accumulate_grad_batches
 
     @model_validator(mode="after")
     def _unmanaged(self) -> Self:

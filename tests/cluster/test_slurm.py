@@ -122,7 +122,7 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--nodes", 3], "does not divide among 3"),
+        (["--nodes", 9], "Set data.batch_size=9"),
         (["--gpus", 4, "trainer.devices=2"], "Make them agree"),
         (["--directive=--gres=gpu:8"], "set trainer.devices"),
         (["--time", "2"], "no time to train"),

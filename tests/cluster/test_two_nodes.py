@@ -1,4 +1,4 @@
-"""Four real ranks as two nodes of two, against one rank. No matrix's rows divide by four."""
+"""Four real ranks as two nodes of two, against one rank. Neither the batch nor the width divides by four."""
 
 import math
 import os
@@ -29,7 +29,7 @@ from tests.support import (
 )
 
 SHORT = ["trainer.max_steps=4", "checkpoint.every=2", "evaluation.every=0", "optimizer.weight_decay=0.1"]
-ODD = [*SHORT, "model.transformer.width=34"]
+ODD = [*SHORT, "model.transformer.width=34", "data.batch_size=10"]
 UNET = [*SHORT, "model.backbone=unet", "model.unet={widths: [32], blocks: 1}", "trainer.precision=bf16"]
 FSDP = ["trainer.strategy=fsdp", "trainer.accumulate_grad_batches=2"]
 # The keys and the memory of a device. The model's state takes 1.3 MB.

@@ -185,5 +185,5 @@ def test_mistakes_name_the_key(shards):
     ]:
         with pytest.raises(UserError, match=message):
             ShardDataModule(path, **options)
-    with pytest.raises(UserError, match=r"batch_size=10 does not divide among 2 rank\(s\) and 2"):
-        placed(ShardDataModule(shards, batch_size=10), 0, 2, accumulation=2).train_dataloader()
+    with pytest.raises(UserError, match=r"batch_size=3 leaves some of 2 rank\(s\) and 2"):
+        placed(ShardDataModule(shards, batch_size=3), 0, 2, accumulation=2).train_dataloader()

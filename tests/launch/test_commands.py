@@ -28,7 +28,7 @@ from tests.support import cli, default_scale, latest_result, spawn, train, train
         ("trainer.max_time=5:00", "trainer.max_time: '5:00' is not a duration"),
         ("trainer.max_steps=null", "needs a budget"),
         ("trainer.num_nodes=2", r"trainer.num_nodes=2, but .* started 1 node"),
-        ("trainer.accumulate_grad_batches=3", "data.batch_size=8"),
+        ("trainer.accumulate_grad_batches=9", "data.batch_size=8"),
         ("loss.condition_dropout=1.5", "loss.condition_dropout='1.5': it should be less than 1"),
         ("optimizer.lr=nan", "optimizer.lr"),
         ("evaluation.scales=1,-2", "evaluation.scales='-2'"),

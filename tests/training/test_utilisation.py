@@ -8,8 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import scoresteer as ss
 from scoresteer.callbacks.utilisation import flops_per_sample, utilisation
 from scoresteer.networks.layers import SelfAttention
+from scoresteer.networks.transformer import Transformer
+from scoresteer.optim.memory import PeakMemory
 from scoresteer.records.run import Run
-from tests.support import assert_identical, train
+from tests.support import assert_identical, own_trainer, train
 
 
 class Attention(nn.Module):
@@ -53,3 +55,12 @@ def test_a_known_chip_gets_it_logged_and_trains_the_same(tiny_shards, tiny_run, 
     rows = [row for row in Run(tmp_path / "run").history() if "speed/mfu" in row]
     assert len(rows) == 6 and all(row["speed/mfu"] == row["speed/tflops"] / 312 > 0 for row in rows)
     assert_identical(Run(tmp_path / "run"), tiny_run)
+
+
+def test_counting_takes_the_memory_of_a_few_layers_and_not_of_the_model():
+    network = Transformer((1, 2, 2), width=256, depth=16, heads=2, patch=2)
+    module = ss.ConditionalDSM(ss.NetworkDenoiser(network, (1, 2, 2)))
+    module.trainer = own_trainer(precision="bf16-mixed")
+    with PeakMemory() as memory:
+        assert flops_per_sample(module, torch.randn(2, 1, 2, 2)) > 0
+    assert 0 < memory.peak < sum(p.nbytes for p in network.parameters()) / 8

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Protocol, TypedDict, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from scoresteer.datamodules.samples.arrays import Arrays
 from scoresteer.datamodules.samples.unreadable import Budget, Causes
-from scoresteer.datamodules.stream.order import samples_at
+from scoresteer.datamodules.stream.order import places_of, samples_at
 from scoresteer.datamodules.stream.workers import prefetch
 from scoresteer.diffusion.randomness import Randomness
 
@@ -53,27 +54,28 @@ def to_batch(arrays: Arrays) -> Batch:
 
 @dataclass(frozen=True)
 class TrainingBatches:
-    """Micro-batch m of rank r among W holds the stream's positions (m W + r) size + [0, size)."""
+    """Micro-batch m of rank r among W is the stream's part m W + r. `size` is the mean of the parts."""
 
     samples: Samples
-    size: int
+    size: Fraction | int
     rank: int
     ranks: int
     seed: int
     flip: bool
 
     def __call__(self, number: int) -> Batch:
-        positions = (number * self.ranks + self.rank) * self.size + np.arange(self.size)
+        places = places_of(number * self.ranks + self.rank, self.size)
+        positions = np.arange(places.start, places.stop)
         arrays, causes = self.samples.read(samples_at(positions, self.samples.count, self.seed))
         arrays["position"] = positions
-        flipped = np.zeros(self.size, bool)
+        flipped = np.zeros(len(places), bool)
         if self.flip:
             random = Randomness.of(self.seed, torch.from_numpy(positions)).fork("data.flip")
             flipped = (random.uniform() < 0.5).numpy()
             for role in arrays.keys() & {"image", "control"}:
                 arrays[role][flipped] = arrays[role][flipped, :, :, ::-1]
         if "latent" in arrays:  # The second view is of the mirror image.
-            arrays["latent"] = arrays["latent"][np.arange(self.size), flipped.astype(int)]
+            arrays["latent"] = arrays["latent"][np.arange(len(places)), flipped.astype(int)]
         batch = to_batch(arrays)
         batch["unreadable"] = causes
         return batch

@@ -6,6 +6,7 @@ in turn. So a batch is a stratified draw from the whole dataset, even if that is
 storage sees only sequential readers. With a power-of-two batch size a rank stays on its own lanes.
 """
 
+from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
@@ -42,3 +43,8 @@ def samples_at(positions: np.ndarray, count: int, seed: int) -> np.ndarray:
         turn, lane = np.divmod(within[here], len(start))
         samples[here] = (start[lane] + (phase[lane] + turn) % length[lane]) % count
     return samples
+
+
+def places_of(part: int, size: Fraction | int) -> range:
+    """Return the positions in this part of the stream, when the parts hold `size` samples on average."""
+    return range(int(part * size), int((part + 1) * size))
