@@ -70,6 +70,9 @@ class Checkpoints(EachStep):
         self.divergence = Divergence()  # it is kept up on rank 0 alone
         timer.load_state_dict({"time_elapsed": {"train": resume.get("seconds", 0.0)}})
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        objective_of(module).state_on_owners = True  # every rank writes its part of these checkpoints
+
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         objective = objective_of(module)
         objective.on_review = lambda steps: self._observe(steps, objective.tolerated_rise())

@@ -7,10 +7,12 @@ from functools import reduce
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from torch import Tensor
 
 from scoresteer.callbacks.accumulation import Accumulation
 from scoresteer.errors import UserError, suggest
@@ -113,7 +115,12 @@ class _RepeatableDDP(DDPStrategy):
         super().configure_ddp()
         module = self.lightning_module
         assert module is not None and self.model is not None
-        module.forward = lambda: sum(p.sum() for p in module.parameters() if p.requires_grad)  # type: ignore[method-assign]
+        trained = [p for p in module.parameters() if p.requires_grad]
+
+        def total() -> Tensor:
+            return torch.stack([p.sum().float() for p in trained]).sum()
+
+        module.forward = total  # type: ignore[method-assign]
         self.model().backward()
         del module.forward
         module.zero_grad()

@@ -54,7 +54,7 @@ def _untrained(task: Task, signature: Signature) -> nn.Module:
     """Return the model. Under FSDP only rank 0 needs its weights, and hands the others their shards."""
     if ranks.rank() == 0 or task.config.trainer.strategy != "fsdp" or not task.builds_without_weights():
         return build_model(task, signature)
-    with register_module_parameter_registration_hook(_on_meta):
+    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         return build_model(task, signature)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,6 +35,6 @@ def checkpoint_activations(model: nn.Module) -> None:
         block.forward = partial(_checkpointed, block.forward)
 
 
-def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: Any) -> object:
     # Dynamo compiles nothing under `checkpoint` itself, unless it meets it inside a plain function.
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)

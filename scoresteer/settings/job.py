@@ -93,7 +93,7 @@ class Trainer(Section):
     """`auto` is bf16-mixed where the hardware has bfloat16, and otherwise 32-true. Lightning's short
     names, 32, 16 and bf16, work too."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
-    """`auto` is DDP. `fsdp` shards the weights, optimiser and average over the ranks, with FSDP2."""
+    """`auto` is DDP. `fsdp` shards the weights, optimiser and EMAs within a node, or over more if need be."""
     accumulate_grad_batches: Annotated[int, Field(ge=1, le=1_000_000)] | Literal["auto"] = "auto"
     """Parts into which each rank's share of data.batch_size is split, to save memory. `auto` takes as few as
     fit the GPU. It is 1 on a CPU, and for guides and reward fine-tuning."""

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from scoresteer.optim.fsdp import shard_count
+from scoresteer.diffusion.denoiser import NetworkDenoiser
+from scoresteer.networks.transformer import Transformer
+from scoresteer.optim.fsdp import Sharding, shard_count
 from scoresteer.optim.muon import Muon
 from scoresteer.optim.owners import mesh_of
 from scoresteer.optim.sharding import arrange
@@ -14,6 +16,7 @@ from tests.cluster.traffic import PER_NODE, as_rank
 
 # The bytes of a step by `Traffic`, with float32 gathers in both passes and of Muon's gradients (0f50bbf).
 PLAIN_FSDP = {8: 10_144_604_904, 32: 10_450_291_332}
+RECOMPUTING = Execution(compile=True, checkpoint_activations=True)
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +68,8 @@ def test_the_fewest_nodes_with_room_hold_one_copy(gigabytes, nodes, per_node, sh
     assert shard_count(gigabytes * 1e9, 80e9, nodes, per_node) == shards
 
 
-def test_checkpointed_blocks_all_run_in_one_compiled_graph():
-    graphs = []
+def compiled_calls(model, x):
+    """Return the graph that ran, for each call of a compiled graph in a forward pass."""
     calls = []
 
     def backend(graph, inputs):
@@ -74,15 +77,26 @@ def test_checkpointed_blocks_all_run_in_one_compiled_graph():
             calls.append(graph)
             return graph(*arguments)
 
-        graphs.append(graph)
         return run
 
     torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend), torch.autocast("cpu", torch.bfloat16):
+        model(x, x.new_zeros(1))
+    return calls
+
+
+def test_checkpointed_blocks_all_run_in_one_compiled_graph():
     with torch.device("meta"):
         model = counting.imagenet256()
-        inputs = torch.zeros(1, *counting.SHAPE), torch.zeros(1)
-    arrange(model, Execution(compile=True, checkpoint_activations=True), CPU, None)
-    with torch.compiler.set_stance(force_backend=backend):
-        model(*inputs)
-    assert (len(graphs), len(calls)) == (1, 28)
-    assert "tag_activation_checkpoint" in graphs[0].code
+    arrange(model, RECOMPUTING, CPU, None)
+    calls = compiled_calls(model, torch.zeros(1, *counting.SHAPE, device="meta"))
+    assert calls == [calls[0]] * 28
+    assert "tag_activation_checkpoint" in calls[0].code
+
+
+def test_sharded_ones_do_too():
+    model = NetworkDenoiser(Transformer((1, 4, 4), width=32, depth=3, heads=2), (1, 4, 4))
+    with as_rank(31, 32):
+        arrange(model, RECOMPUTING, CPU, Sharding(mesh_of(CPU, PER_NODE), torch.bfloat16, stays_whole=True))
+        calls = compiled_calls(model, torch.zeros(1, 1, 4, 4))
+    assert calls == [calls[0]] * 3

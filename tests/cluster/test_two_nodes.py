@@ -4,7 +4,9 @@ import math
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -16,8 +18,10 @@ from scoresteer.launch.config import build_config
 from scoresteer.launch.keys import read_keys
 from scoresteer.lightning_modules import objective
 from scoresteer.models.assembly import assemble
+from scoresteer.optim import fsdp
 from scoresteer.records.run import Run
 from scoresteer.settings.job import Trainer
+from tests.cluster.traffic import Traffic
 from tests.support import (
     assert_equal_to_rounding,
     assert_identical,
@@ -32,14 +36,23 @@ SHORT = ["trainer.max_steps=4", "checkpoint.every=2", "evaluation.every=0", "opt
 ODD = [*SHORT, "model.transformer.width=34", "data.batch_size=10"]
 UNET = [*SHORT, "model.backbone=unet", "model.unet={widths: [32], blocks: 1}", "trainer.precision=bf16"]
 FSDP = ["trainer.strategy=fsdp", "trainer.accumulate_grad_batches=2"]
-# The keys and the memory of a device. The model's state takes 1.3 MB.
+ONE_EXCHANGE = 3  # reduce-scatters: two blocks, and the rest
+
+
+class Job(NamedTuple):
+    keys: list[str]
+    memory: float = math.inf  # of a device
+    whole_share: float = fsdp.WHOLE_SHARE
+    reductions: int | None = None  # reduce-scatters in a step
+
+
 JOBS = {
-    "ddp": (ODD, math.inf),
-    "hybrid": ([*ODD, *FSDP], math.inf),
-    "hybrid, resharding": ([*ODD, *FSDP], math.inf),
-    "over both nodes": ([*ODD, *FSDP], 1),
-    "unet, ddp": ([*UNET, "trainer.accumulate_grad_batches=2"], math.inf),
-    "unet, hybrid": ([*UNET, *FSDP], math.inf),
+    "ddp": Job(ODD),
+    "hybrid": Job([*ODD, *FSDP], reductions=ONE_EXCHANGE),
+    "hybrid, resharding": Job([*ODD, *FSDP], whole_share=-1, reductions=2 * ONE_EXCHANGE),
+    "over both nodes": Job([*ODD, *FSDP], memory=1),
+    "unet, ddp": Job([*UNET, "trainer.accumulate_grad_batches=2"]),
+    "unet, hybrid": Job([*UNET, *FSDP]),
 }
 RESUMED = {"ddp": "ddp", "hybrid": "hybrid", "ddp as hybrid": "ddp"}  # the run that each starts from
 
@@ -49,17 +62,20 @@ def config_of(shards, keys):
 
 
 def run_jobs(shards, folder, layout):
-    for name, (keys, memory) in JOBS.items():
+    for name, job in JOBS.items():
         with (
-            mock.patch.object(objective, "device_memory", return_value=memory),
-            mock.patch("scoresteer.optim.fsdp.WHOLE_SHARE", -1 if "resharding" in name else 0.25),
+            mock.patch.object(objective, "device_memory", return_value=job.memory),
+            mock.patch.object(fsdp, "WHOLE_SHARE", job.whole_share),
+            Traffic() if job.reductions else nullcontext() as traffic,
         ):
-            training.train(config_of(shards, keys), Run(folder / name), layout)
+            training.train(config_of(shards, job.keys), Run(folder / name), layout)
+        if job.reductions:
+            assert traffic.calls["scatter"] == 4 * job.reductions
     for name, source in RESUMED.items():
         run = Run(folder / f"{name}, resumed")
         if ranks.rank() == 0:
             shutil.copytree(folder / source, run.path, ignore=shutil.ignore_patterns("step-00000004*"))
-        training.train(config_of(shards, JOBS[name.split()[-1]][0]), run, layout)
+        training.train(config_of(shards, JOBS[name.split()[-1]].keys), run, layout)
     model = assemble(config_of(shards, FSDP), Run(folder / "none")).model
     assert {p.is_meta for p in model.parameters()} == {ranks.rank() > 0}
 

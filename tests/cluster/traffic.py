@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 PER_NODE = 8
+OPERATIONS = ("gather", "scatter", "alltoall", "allreduce", "broadcast")
 
 
 @contextmanager
@@ -37,13 +38,14 @@ class Traffic(TorchDispatchMode):
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # a DTensor comes back as plain tensors and collectives
         result = function(*args, **kwargs or {})
-        if "c10d" in function.namespace and not any(word in str(function) for word in ("wait", "wrap")):
-            self._count(function.overloadpacket.__name__.replace("_", ""), args, result)
+        name = function.overloadpacket.__name__.replace("_", "")
+        operation = next((word for word in OPERATIONS if word in name), None)
+        if operation and "c10d" in function.namespace:
+            self._count(operation, args, result)
         return result
 
-    def _count(self, name, args, result):
+    def _count(self, operation, args, result):
         members = dist.get_process_group_ranks(_group(args))
-        operation = next(word for word in ("gather", "scatter", "alltoall", "allreduce") if word in name)
         largest = max(sum(tensor.nbytes for tensor in _tensors(part)) for part in (*args, result))
         rounds = 2 if operation == "allreduce" else 1
         spans_nodes = len({rank // PER_NODE for rank in members}) > 1
