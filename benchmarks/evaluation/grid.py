@@ -20,8 +20,9 @@ from torchmetrics.image import FrechetInceptionDistance, InceptionScore
 import scoresteer as ss
 from benchmarks.common import report, speedups
 from benchmarks.evaluation.common import DEVICE, SCALES, demo, inception_weights, torchmetrics_pair
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import fitting_batch, prior
+from scoresteer.diffusion.sampling import prior
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.grid import Grid
 from scoresteer.networks.hardware import keep_freed_memory

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import scoresteer
-from scoresteer.diffusion.sampling import fitting_batch
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.evaluation.data import choose
 from scoresteer.evaluation.features import load_features
 from scoresteer.evaluation.progress import carry_on

@@ -129,6 +129,10 @@ class Adapter(nn.Module):
         """Return all that the adapter trains, including what it puts inside the network."""
         return list(self.parameters())
 
+    def inner_modules(self) -> list[nn.Module]:
+        """Return the modules that only its hooks call, which therefore run in the network's precision."""
+        return []
+
     def write_stock(self, base: NetworkDenoiser, out: Path) -> str | None:
         """Write the files that diffusers or peft load, if the base has a layout. Return the loading code."""
         return None

@@ -65,6 +65,9 @@ class ControlNet(ImageAdapter):
         for k, name in enumerate(self.encoder.exits):
             network.get_submodule(name).register_forward_pre_hook(partial(self._add_residual, k))
 
+    def inner_modules(self) -> list[nn.Module]:
+        return [self.encoder]
+
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> ControlCall | None:
         control = given.get("control")
         if control is None:

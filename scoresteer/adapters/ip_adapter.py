@@ -119,6 +119,9 @@ class IPAdapter(ImageAdapter):
             else:
                 site.register_forward_hook(partial(self._after_block, k))
 
+    def inner_modules(self) -> list[nn.Module]:
+        return [self.layers]
+
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> PromptCall:
         prompt = given.get("prompt_image")
         if prompt is None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from scoresteer.errors import UserError
+from scoresteer.networks.hardware import encoder_autocast
 from scoresteer.networks.vision import Vision
 
 MOST_CACHED = 100_000  # embeddings
@@ -41,7 +42,8 @@ class PromptEncoder:
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         if not pixels.is_cpu:
-            return self.vision.to(pixels.device)(pixels).float()
+            with encoder_autocast(pixels.device, reduced=True):
+                return self.vision.to(pixels.device)(pixels).float()
         # On a CPU the encoder can cost more than the training step. Images go through it singly and in
         # float32, so that an embedding does not depend on what was cached, and a resumed run is exact.
         with torch.autocast("cpu", enabled=False):

@@ -108,6 +108,9 @@ class Residual(Adapter):
         for k, site in enumerate(self.sites):
             network.get_submodule(site).register_forward_hook(partial(self._after_block, k))
 
+    def inner_modules(self) -> list[nn.Module]:
+        return [self.layers]
+
     def prepare(self, u: Tensor, given: dict[str, Tensor], gain: Gain) -> ResidualCall:
         return ResidualCall(on_device(gain, u), self.embedding(u, given), self.offsets(u, given))
 

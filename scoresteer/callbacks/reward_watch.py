@@ -21,8 +21,9 @@ from scoresteer.datamodules.shard_datamodule import ShardDataModule
 from scoresteer.diffusion.conditions import Condition, apply, fields
 from scoresteer.diffusion.denoiser import Denoiser, class_indices
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import fitting_batch, sample
+from scoresteer.diffusion.sampling import sample
 from scoresteer.errors import UserError
+from scoresteer.evaluation.fast_sampling import common_batch
 from scoresteer.evaluation.features import Features, load_features
 from scoresteer.evaluation.metrics import frechet_distance, square_root
 from scoresteer.evaluation.progress import in_step
@@ -164,7 +165,7 @@ class RewardWatch(EachStep):
         module.reward.to(model.device)
         layout, row_labels = preview_layout(self.requested.labels)
         classes = model.classes if isinstance(self.data, Prompts) else self.data.info.classes
-        chunk = self.settings.batch_size or fitting_batch(model)
+        chunk = self.settings.batch_size or common_batch(model)
         with nullcontext(model) if step else module.base(model) as sampled:
             chunks = in_step(self.settings.n, chunk, vote, "Checking the reward")
             own = [self.draw(module, sampled, index, layout, step) for index in chunks]

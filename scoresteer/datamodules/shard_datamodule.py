@@ -53,6 +53,8 @@ class ShardDataModule(StreamingDataModule):
         catalogs: Datasets that are open already, by path. A job's ranks open theirs together.
     """
 
+    _text_device = torch.device("cpu")
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -152,6 +154,15 @@ class ShardDataModule(StreamingDataModule):
     def _text_encoder(self) -> TextEncoder:
         return TextEncoder(str(self.info.text_encoder), self.info.text_length)
 
+    @property
+    def _is_reduced(self) -> bool:
+        """Whether the encoders may compute in bfloat16. They run outside the Trainer's autocast."""
+        return self.trainer is None or str(self.trainer.precision).startswith("bf16")
+
+    def encode_text_on(self, device: torch.device) -> None:
+        """Have `conditions` embed captions on this device, if they were not packed with embeddings."""
+        self._text_device = device
+
     def _model_input(self, batch: Batch) -> TrainingBatch:
         x = self._latents(batch) if self.info.autoencoder else from_pixels(batch["image"])
         return x, self._condition(batch)
@@ -166,7 +177,7 @@ class ShardDataModule(StreamingDataModule):
         if "latent" in batch:
             mean, std = batch["latent"].float().unbind(1)
             return mean + std * noise
-        return self._autoencoder.to(noise.device).encode(from_pixels(batch["image"]), noise)
+        return self._autoencoder.to(noise.device).encode(from_pixels(batch["image"]), noise, self._is_reduced)
 
     def _condition(self, batch: Batch) -> Condition:
         if not self.info.conditions:
@@ -191,8 +202,9 @@ class ShardDataModule(StreamingDataModule):
     def _embed_captions(self, batch: Batch) -> Tensor:
         device = batch["index"].device
         if device.type != "cpu":  # The encoder stays on an accelerator once it has met one.
-            self._text_encoder.to(device)
-        return pad(self._text_encoder(batch["caption"]), self.info.text_length).to(device)
+            self.encode_text_on(device)
+        states = self._text_encoder.to(self._text_device)(batch["caption"], self._is_reduced)
+        return pad(states, self.info.text_length).to(device)
 
     def _read(self, reader: Reader, indices: Tensor) -> Batch:
         arrays, causes = reader.read(indices.cpu().numpy())

@@ -10,6 +10,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from scoresteer.diffusion.activations import Activations
 from scoresteer.diffusion.conditions import Condition, fields, per_sample
 from scoresteer.diffusion.predictions import from_clean, to_clean
 from scoresteer.diffusion.schedules import Flow, Schedule
@@ -53,10 +54,28 @@ class Denoiser(nn.Module):
     def check(self, condition: Condition) -> None:
         """Refuse a condition that this model would misread. Called once per request, not per step."""
 
+    def check_last_calls(self) -> None:
+        """Refuse bad values that calls have met, but did not stop a GPU to read. Called once per batch."""
+
     @cached_property
     def footprint(self) -> int:
         """The numbers per sample that one call works on. The default batch size follows it."""
         return math.prod(self.shape)
+
+    @cached_property
+    def activations(self) -> Activations:
+        """Those of its network, if it can measure them."""
+        return Activations()
+
+    @cached_property
+    def decoder_activations(self) -> Activations:
+        """Those of `decode`, if it runs a network."""
+        return Activations()
+
+    @property
+    def memory(self) -> int:
+        """About the bytes that a call takes per sample, with both branches of CFG; 0 if it is not known."""
+        return 2 * self.activations.memory()
 
     @property
     def device(self) -> torch.device:
@@ -117,6 +136,25 @@ class Guided(Denoiser):
     def footprint(self) -> int:
         return self.base.footprint
 
+    @cached_property
+    def activations(self) -> Activations:
+        return self.base.activations
+
+    @cached_property
+    def decoder_activations(self) -> Activations:
+        return self.base.decoder_activations
+
+    @property
+    def memory(self) -> int:
+        return self.base.memory
+
+
+def check_calls(model: nn.Module) -> None:
+    """Have every denoiser that the model is or holds check its last calls. It may wait for the device."""
+    for part in model.modules():
+        if isinstance(part, Denoiser):
+            part.check_last_calls()
+
 
 def network_inputs(schedule: Schedule, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     """Return x_t / sqrt(alpha^2 + sigma^2) and the noise fraction u (B,), both of about unit size."""
@@ -130,7 +168,8 @@ class NetworkDenoiser(Denoiser):
     """A denoiser made of any `network(x, u, condition)` that returns the `prediction`, shaped like x.
 
     The attribute `autocast` is the dtype in which to run the network; with None, the caller's precision
-    holds. Everything outside the network keeps the precision of x.
+    holds. Everything outside the network keeps the precision of x. With `may_compile` set to False, large
+    sampling jobs do not compile the network.
 
     Args:
         network: Takes x_t / sqrt(alpha^2 + sigma^2) (B, *shape), the noise fraction u (B,) and the condition.
@@ -158,6 +197,7 @@ class NetworkDenoiser(Denoiser):
         self.network = network
         self.prediction = prediction
         self.autocast: torch.dtype | None = None
+        self.may_compile = True
         self.source: tuple[str, int | None] | None = None  # the name and step that `ss.load` was given
         if 0 < self.label_count < len(classes):
             raise UserError(

@@ -6,8 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.conditions import Condition, apply, fields, take
-from scoresteer.diffusion.denoiser import Denoiser
+from scoresteer.diffusion.denoiser import Denoiser, check_calls
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.diffusion.solvers import SOLVERS, Solver
@@ -80,7 +81,7 @@ def sample(
         steps: The number of solver steps, or a tensor of decreasing times.
         seed: Sample i depends on the seed, on i and on its own condition alone.
         sampler: `multistep`, `euler`, `ddim`, `heun`, `sde`, or a function from a schedule to a `Solver`.
-        batch_size: Samples at a time. By default it follows the device and the sample's size.
+        batch_size: Samples at a time. By default it follows the model's size and the free memory.
     """
     if isinstance(sampler, str) and sampler not in SOLVERS:
         raise UserError(f"Unknown sampler {sampler!r}. {suggest(sampler, SOLVERS)}")
@@ -101,10 +102,5 @@ def sample(
         x = prior(denoiser, times[0], randomness)
         y = apply(lambda value: value.to(device), take(condition, rows))
         batches.append(integrate(denoiser, x, times, y, solver(denoiser.schedule), randomness))
+        check_calls(denoiser)
     return torch.cat(batches)
-
-
-def fitting_batch(denoiser: Denoiser) -> int:
-    """Return a batch size that fills an accelerator, or is small enough to stay in a CPU's cache."""
-    values = 2**15 if denoiser.device.type == "cpu" else 2**19
-    return max(1, values // denoiser.footprint)

@@ -10,9 +10,9 @@ from torch import Tensor
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.diffusion.conditions import Condition
-from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
 from scoresteer.evaluation.data import RealData
+from scoresteer.evaluation.fast_sampling import common_batch, fast_sampling
 from scoresteer.evaluation.features import Features
 from scoresteer.evaluation.own_metrics import OwnMetrics
 from scoresteer.evaluation.progress import Poll, assemble, in_step
@@ -44,7 +44,10 @@ class Candidate(NamedTuple):
 
 
 class Drawing:
-    """Draws the samples of any cell. Every rank makes one and calls it, and rank 0 gets the draws."""
+    """Draws the samples of any cell. Every rank makes one and calls it, and rank 0 gets the draws.
+
+    `cells` is the number of cells in the grid, which tells whether there is enough work to compile for.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,10 @@ class Drawing:
         metrics: OwnMetrics,
         poll: Poll,
         candidates: Sequence[Candidate],
+        cells: int = 1,
     ) -> None:
+        usual = candidates[0].settings
+        self.calls = cells * usual.n * usual.steps / ranks.count()
         self.data = data
         self.features = features
         self.metrics = metrics
@@ -95,7 +101,7 @@ class Drawing:
             unpooled.clear()
 
         def chunks() -> Iterator[Draws]:
-            size = self.candidate.settings.batch_size or fitting_batch(self.sweep.model)
+            size = self.candidate.settings.batch_size or common_batch(self.sweep.model)
             for offsets in in_step(stop - start, size, between_batches, f"Scale {point.name}"):
                 index = start + offsets
                 condition = self.asked.condition(index)
@@ -109,7 +115,8 @@ class Drawing:
                 yield self._measured(index, images, condition)
 
         adapted = adapted_in(self.sweep.model)
-        with adapted.at(point.strength) if adapted else nullcontext(), torch.no_grad():
+        at_strength = adapted.at(point.strength) if adapted else nullcontext()
+        with at_strength, fast_sampling(self.sweep.model, self.calls), torch.no_grad():
             draws = assemble(stop - start, chunks())
         if ranks.most(not finite):  # on all ranks together, so that they can go on to other work
             raise UserError(

@@ -98,7 +98,7 @@ class Grid:
     def _ledger(self, result: Result, folder: Path, candidates: Sequence[Candidate]) -> Ledger:
         size = self.settings.reference_size
         classes = result.protocol.classes
-        drawing = Drawing(self.data, self.features, self.metrics, self.poll, candidates)
+        drawing = Drawing(self.data, self.features, self.metrics, self.poll, candidates, len(result.points))
         real = reference(self.data, self.features, size, self.poll, classes)
         self.metrics.begin(self.data, reference_indices(self.data, size, classes), self.poll)
         return Ledger(result, folder, drawing, real)

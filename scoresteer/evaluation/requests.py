@@ -14,6 +14,7 @@ from scoresteer.evaluation.data import RealData, choose, reference_indices
 from scoresteer.evaluation.shares import proportional_order
 from scoresteer.pixels import from_pixels
 from scoresteer.settings.evaluation import Evaluation
+from scoresteer.steering.guide import Steered
 from scoresteer.steering.sweep import Sweep
 
 
@@ -89,9 +90,12 @@ def image_requests(data: RealData, model: Adapted, wanted: tuple[str, ...], n: i
 
 
 def wanted_conditions(data: RealData, sweep: Sweep) -> tuple[str, ...]:
-    """Return the conditions to ask for. An adapter's base may take some that this data lacks."""
+    """Return the conditions to ask for. An adapter's or a guide's base may take some that the data lacks."""
     adapted = adapted_in(sweep.model)
-    unused = set(adapted.base.conditions) - set(data.info.conditions) if adapted else set()
+    of_base = set(adapted.base.conditions) if adapted else set()
+    if isinstance(sweep.model, Steered):  # labels are not left out, since all data has them
+        of_base |= set(sweep.model.base.conditions) - {"label", sweep.model.guide.field}
+    unused = of_base - set(data.info.conditions)
     return tuple(name for name in sweep.conditions if name not in unused)
 
 

@@ -143,6 +143,7 @@ def evaluate(
             data = open_shards(_real_data(opened, first.sweep.model, data))
         elif not isinstance(data, ShardDataModule):
             raise UserError(f"data should be shards or a ShardDataModule; got a {type(data).__name__}.")
+        data.encode_text_on(device)
         grid = Grid(data, first.settings, device, metrics=metrics, rank_by=rank_by)
         if run:
             folder = run.evaluations

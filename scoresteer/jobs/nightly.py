@@ -53,6 +53,7 @@ def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[lis
         mirrors = cache(lambda: stack.enter_context(mirrored(run, config.wandb, "nightly")))
         night = Night(run, config.nightly.sigmas, mirrors)
         pinned = ranks.first(partial(_pin, run))
+        data.encode_text_on(device)
         grid = Grid(data, settings, device)
         for step, link in pinned.items():
             if not ranks.first(partial(night.has_scored, step)):

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
 from scoresteer.diffusion.denoiser import Denoiser
-from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.errors import UserError
+from scoresteer.evaluation.fast_sampling import common_batch, fast_sampling
 from scoresteer.evaluation.progress import carry_on, in_step
 from scoresteer.files import write_json
 from scoresteer.jobs import sample_files
@@ -187,7 +187,9 @@ def write_samples(
             adapters=stack if adapted else None,
             strength=point.strength if adapted else None,
         )
-        return _write(samples, sweep, values, settings.batch_size, npz)
+        # A guide that was given in Python is the caller's too, and the sweep's model holds it.
+        is_ours = not any(isinstance(each, nn.Module) for each in (model, guide, reward))
+        return _write(samples, sweep, values, settings.batch_size, npz, is_ours)
 
 
 def _given_settings(**arguments: object) -> Sampling:
@@ -238,11 +240,19 @@ def _settle(
 
 
 def _write(
-    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int | None, npz: bool
+    samples: Samples,
+    sweep: Sweep,
+    values: dict[str, Tensor],
+    batch_size: int | None,
+    npz: bool,
+    is_ours: bool,
 ) -> Samples:
-    """Fill the folder, and return `samples` with the figures that the method learned."""
+    """Fill the folder, and return `samples` with the figures that the method learned.
+
+    `is_ours` says that the job opened the model itself, so that nobody needs it afterwards.
+    """
     with sample_files.claimed(samples.folder):
-        first_images = _draw(samples, sweep, values, batch_size or fitting_batch(sweep.model), npz)
+        first_images = _draw(samples, sweep, values, batch_size or common_batch(sweep.model), npz, is_ours)
         parts = [part for rank in ranks.gather(first_images) for part in rank]
         if parts:
             sample_files.write_sheet(samples.folder, torch.cat(parts), values, samples.n)
@@ -254,7 +264,7 @@ def _write(
 
 
 def _draw(
-    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int, npz: bool
+    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int, npz: bool, is_ours: bool
 ) -> list[Tensor]:
     """Draw and write this rank's share. Return its batches of the images that belong on the sheet."""
     arrays = makes_arrays(sweep.model)
@@ -274,7 +284,8 @@ def _draw(
         writer = sample_files.as_pngs(draw, samples.folder, samples.n)
 
     first_images = []
-    with writer as write, torch.no_grad():
+    calls = samples.n * samples.steps / ranks.count()
+    with writer as write, fast_sampling(sweep.model, calls, disposable=is_ours), torch.no_grad():
         for index in in_step(samples.n, batch_size, carry_on, "Sampling"):
             batch = write(index)
             if not arrays and index[0] < ON_SHEET:

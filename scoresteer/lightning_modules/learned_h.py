@@ -73,12 +73,17 @@ class LearnedH(NoisyObjective[LogH]):
         reward = self.reward[0].to(x.device)
         x = self.decode(x).float() if self.decode else x
         with torch.autocast(x.device.type, enabled=False):  # exp would multiply its rounding
-            values = reward(x)[:, None] if self.labels is None else reward.table(x, self.labels.to(x.device))
+            if self.labels is None:
+                values = reward.unverified(x)[:, None]
+            else:
+                self.labels = self.labels.to(x.device)
+                values = reward.table(x, self.labels)
         return values.float() / self.temperature
 
     def on_train_batch_start(self, batch: object, batch_idx: int) -> None:
         if self.global_step == 0 and batch_idx == 0:
             parts = ranks.gather(self.log_weights(unpack(batch).x).cpu())
+            self.reward[0].verify()
             self.model.offset.copy_(ranks.first(lambda: _first_guess(torch.cat(parts))))
 
     def losses(self, model: LogH, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
@@ -87,6 +92,14 @@ class LearnedH(NoisyObjective[LogH]):
         # The second term is the limit of pure noise, which few training times come near. There h is Z.
         loss = _logistic(log_h - model.offset, psi) + _logistic(model.bias, psi)
         return Losses({"loss": loss}, fraction)
+
+    def review(self) -> None:
+        self.reward[0].verify()  # the host is about to wait anyway
+        super().review()
+
+    def require_finite(self) -> None:
+        self.reward[0].verify()
+        super().require_finite()
 
 
 def _logistic(f: Tensor, psi: Tensor) -> Tensor:

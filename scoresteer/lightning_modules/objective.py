@@ -148,9 +148,10 @@ class Objective(LightningModule, Generic[Model]):
         """
         model = self.ema.model(length)
         if self._trainer:
-            prepare_for_sampling(model, str(self.trainer.precision), self.trainer.strategy.root_device)
+            device = self.trainer.strategy.root_device
+            prepare_for_sampling(model, str(self.trainer.precision), device, self.execution)
         else:
-            prepare_for_sampling(model, "auto", self.device)
+            prepare_for_sampling(model, "auto", self.device, self.execution)
         return model
 
     def training_step(self, batch: object, batch_idx: int) -> Tensor:

@@ -181,5 +181,5 @@ def build_model(task: Task, signature: Signature) -> nn.Module:
 def _built(task: Task, signature: Signature, weights: Weights, device: torch.device) -> nn.Module:
     model = build_model(task, signature)
     copy_into(trained_state(model), weights)
-    prepare_for_sampling(model, str(task.config.trainer.precision), device)
+    prepare_for_sampling(model, str(task.config.trainer.precision), device, task.config.execution)
     return model

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from scoresteer.errors import UserError, require
 from scoresteer.networks.frozen import Frozen
+from scoresteer.networks.hardware import encoder_autocast
 from scoresteer.networks.hub import address
 
 DECODED_AT_ONCE = 2**14  # latent positions: 16 images of 256 pixels, whose activations take gigabytes
@@ -13,7 +14,8 @@ DECODED_AT_ONCE = 2**14  # latent positions: 16 images of 256 pixels, whose acti
 class Autoencoder(Frozen):
     """A diffusers `AutoencoderKL`, from a folder, a hub id, or `owner/model/subfolder`.
 
-    Latents are scaled, z = (posterior - shift) * scale, to a variance near 1.
+    Latents are scaled, z = (posterior - shift) * scale, to a variance near 1. With `reduced`, a GPU computes
+    in bfloat16. Results are float32 either way.
     """
 
     def __init__(self, name: str) -> None:
@@ -45,20 +47,22 @@ class Autoencoder(Frozen):
             )
         return self.vae.config.latent_channels, height // self.factor, width // self.factor
 
-    def posterior(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def posterior(self, pixels: Tensor, reduced: bool = True) -> tuple[Tensor, Tensor]:
         """Return the mean and standard deviation of the scaled latents of (B, 1 or 3, H, W) pixels."""
-        posterior = self.vae.encode(pixels.expand(-1, 3, -1, -1)).latent_dist
+        with encoder_autocast(pixels.device, reduced):
+            posterior = self.vae.encode(pixels.expand(-1, 3, -1, -1)).latent_dist
         mean = (posterior.mean.float() - self.shift) * self.scale
         return mean, posterior.std.float() * self.scale
 
-    def encode(self, pixels: Tensor, noise: Tensor | None = None) -> Tensor:
+    def encode(self, pixels: Tensor, noise: Tensor | None = None, reduced: bool = True) -> Tensor:
         """Return the latents mean + std * noise of pixels in [-1, 1]. Without `noise`, return the mean."""
-        mean, std = self.posterior(pixels)
+        mean, std = self.posterior(pixels, reduced)
         return (mean if noise is None else mean + std * noise).contiguous()
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, reduced: bool = True) -> Tensor:
         """Return (B, 3, H, W) pixels in [-1, 1], which are differentiable in the latents."""
         batch_size = max(1, DECODED_AT_ONCE // latents.shape[2:].numel())
         unscaled = latents / self.scale + self.shift
-        pixels = torch.cat([self.vae.decode(part).sample for part in unscaled.split(batch_size)])
+        with encoder_autocast(latents.device, reduced):
+            pixels = torch.cat([self.vae.decode(part).sample for part in unscaled.split(batch_size)])
         return pixels.float().clamp(-1, 1).contiguous()

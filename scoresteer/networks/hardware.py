@@ -4,13 +4,14 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from scoresteer.diffusion.denoiser import networks_in
 from scoresteer.errors import UserError
+from scoresteer.settings.training import Execution
 
 # glibc's numbers for the parameters of `mallopt`.
 M_TRIM_THRESHOLD = -1
@@ -67,10 +68,30 @@ def set_autocast(model: nn.Module, dtype: torch.dtype | None) -> None:
         network.autocast = dtype
 
 
-def prepare_for_sampling(model: nn.Module, precision: str, device: torch.device) -> None:
-    """Freeze the model on `device`, with its networks in bfloat16 if the precision asks for that."""
+def encoder_autocast(device: torch.device, reduced: bool) -> AbstractContextManager[object]:
+    """Return the context in which a frozen encoder runs. On a CPU the caller's precision holds.
+
+    On a GPU it is bfloat16 if `reduced` and the GPU has it, and else float32: T5 and VAEs overflow float16.
+    """
+    if device.type == "cpu":
+        return nullcontext()
+    if reduced and has_bfloat16(device):
+        return torch.autocast(device.type, torch.bfloat16)
+    return torch.autocast(device.type, enabled=False)
+
+
+def prepare_for_sampling(
+    model: nn.Module, precision: str, device: torch.device, execution: Execution | None = None
+) -> None:
+    """Freeze the model on `device`, with its networks in bfloat16 if the precision asks for that.
+
+    A model whose `execution` forbids compiling is not compiled for sampling either.
+    """
     model.to(device).eval().requires_grad_(False)
     set_autocast(model, reduced_dtype(precision, device))
+    if execution:
+        for network in networks_in(model):
+            network.may_compile = execution.compile is not False
 
 
 @contextmanager

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+import torch
 from torch import Tensor, nn
 
+from scoresteer.diffusion.activations import Activations, measure
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import NetworkDenoiser, check_labels
 from scoresteer.diffusion.schedules import SCHEDULES, Schedule
@@ -12,6 +14,7 @@ from scoresteer.errors import UserError
 from scoresteer.networks import hub
 from scoresteer.networks.autoencoder import Autoencoder
 from scoresteer.networks.own import in_data_units, own_network
+from scoresteer.networks.probing import network_activations
 from scoresteer.networks.text import TextEncoder
 from scoresteer.networks.transformer import Transformer
 from scoresteer.networks.unet import UNet
@@ -54,18 +57,35 @@ class DescribedDenoiser(NetworkDenoiser):
         name = self.signature.text_encoder
         return TextEncoder(name, self.signature.text_length) if name else None
 
+    @cached_property
+    def activations(self) -> Activations:
+        signature = self.signature
+        shapes = {"vector": (signature.vector_dim,), "text": (signature.text_length, signature.text_dim)}
+        return network_activations(self, {name: shapes[name] for name in shapes if name in self.conditions})
+
+    @cached_property
+    def decoder_activations(self) -> Activations:
+        if self.autoencoder is None:
+            return Activations()
+        blank = torch.zeros(1, *self.shape, device=self.device)
+        return measure(self.autoencoder, lambda: self.decode(blank))
+
+    def _is_reduced(self, device: torch.device) -> bool:
+        """Whether the network runs under autocast, its own or the caller's. The encoders follow it."""
+        return self.autocast is not None or torch.is_autocast_enabled(device.type)
+
     def decode(self, x: Tensor) -> Tensor:
         if self.signature.center:
             return in_data_units(x, self.signature)
         if self.autoencoder is None:
             return x
-        return self.autoencoder.to(x.device).decode(x)
+        return self.autoencoder.to(x.device).decode(x, self._is_reduced(x.device))
 
     def read(self, words: Sequence[str]) -> Condition:
         """Return the condition for prompts if the model reads text, and else for class names or indices."""
         if "text" not in self.signature.conditions or self.text_encoder is None:
             return super().read(words)
-        return {"text": self.text_encoder.to(self.device)(list(words))}
+        return {"text": self.text_encoder.to(self.device)(list(words), self._is_reduced(self.device))}
 
     def check(self, condition: Condition) -> None:
         sizes = self.signature.sizes()

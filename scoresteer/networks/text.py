@@ -1,5 +1,8 @@
 """A frozen Hugging Face text model, as a source of token embeddings."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -7,6 +10,7 @@ from torch import Tensor
 
 from scoresteer.errors import require
 from scoresteer.networks.frozen import Frozen
+from scoresteer.networks.hardware import encoder_autocast
 from scoresteer.networks.hub import address
 from scoresteer.settings.data import TEXT_LENGTH
 
@@ -26,10 +30,29 @@ def _is_in_pipeline(name: str) -> bool:
     return len(path.parts) == 3
 
 
+@contextmanager
+def _masks_unread() -> Iterator[None]:
+    """Have transformers always apply the attention mask. To find it needless, it would wait for the GPU."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as builders
+
+    def always(build: Callable[..., Tensor], **arguments: object) -> Tensor:
+        return build(**arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+    kinds = ("sdpa", "eager")
+    for kind in kinds:
+        builders[kind] = partial(always, builders[kind])  # an override, which `del` takes away
+    try:
+        yield
+    finally:
+        for kind in kinds:
+            del builders[kind]
+
+
 class TextEncoder(Frozen):
     """The last hidden states of a BERT-like model, of T5's encoder, or of CLIP's text tower.
 
-    `PIPELINE/text_encoder` is read as Stable Diffusion reads it: padded to full length, with no mask.
+    `PIPELINE/text_encoder` is read as Stable Diffusion reads it: padded to full length, with no mask. With
+    `reduced`, a GPU computes in bfloat16.
     """
 
     def __init__(self, name: str, max_length: int = TEXT_LENGTH) -> None:
@@ -61,27 +84,27 @@ class TextEncoder(Frozen):
         self.max_length = most if self.unmasked else min(max_length, most)
 
     @torch.no_grad()
-    def states(self, captions: list[str]) -> Tensor:
+    def states(self, captions: list[str], reduced: bool = True) -> Tensor:
         """Return float32 (B, L, D), with NaN at masked padding. An empty caption is encoded as any is."""
         device = next(self.parameters()).device
         padding = "max_length" if self.unmasked else "longest"
         tokens = self.tokenizer(
             captions, padding=padding, truncation=True, max_length=self.max_length, return_tensors="pt"
         )
-        mask = None if self.unmasked else tokens["attention_mask"].to(device)
-        with torch.autocast(device.type, enabled=False):
-            states = self.model(
-                input_ids=tokens["input_ids"].to(device), attention_mask=mask
-            ).last_hidden_state
+        ids = tokens["input_ids"].to(device, non_blocking=True)
+        mask = None if self.unmasked else tokens["attention_mask"].to(device, non_blocking=True)
+        with torch.autocast("cpu", enabled=False), encoder_autocast(device, reduced), _masks_unread():
+            states = self.model(input_ids=ids, attention_mask=mask).last_hidden_state.float()
         return states if mask is None else states.masked_fill(mask[..., None] == 0, torch.nan)
 
-    def forward(self, captions: list[str]) -> Tensor:
+    def forward(self, captions: list[str], reduced: bool = True) -> Tensor:
         """Return the `states`, but all NaN for an empty caption, the null one. Repeats are encoded once."""
         captions = [caption.strip() for caption in captions]
         if not any(captions):
             return next(self.parameters()).new_full((len(captions), 1, self.dim), torch.nan)
         rows = {caption: row for row, caption in enumerate(dict.fromkeys(captions))}
-        states = self.states(list(rows))
+        states = self.states(list(rows), reduced)
         if "" in rows:
-            states[rows[""]] = torch.nan
-        return states[[rows[caption] for caption in captions]]
+            states[rows[""]].fill_(torch.nan)
+        order = torch.tensor([rows[caption] for caption in captions])
+        return states[order.to(states.device, non_blocking=True)]

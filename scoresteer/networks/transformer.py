@@ -138,7 +138,10 @@ class Transformer(nn.Module):
         embedding = F.silu(embedding)[:, None]
         height, width = x.shape[2:]
         padded = F.pad(x, (0, -width % self.patch, 0, -height % self.patch))
-        h = self.stem(F.pixel_unshuffle(padded, self.patch).flatten(2).mT) + self.position
+        tokens = self.stem(F.pixel_unshuffle(padded, self.patch).flatten(2).mT)
+        h = tokens + self.position
+        if has_bfloat16_stream(tokens):
+            h = h.bfloat16()
         for block in self.blocks:
             h = block(h, embedding, context)
         shift, gain = self.modulation(embedding).chunk(2, -1)
@@ -148,6 +151,14 @@ class Transformer(nn.Module):
             return output
         offset, skip_gain = output.chunk(2, 1)
         return torch.addcmul(offset, skip_gain, x)
+
+
+def has_bfloat16_stream(tokens: Tensor) -> bool:
+    """Return whether the residual stream is to be in bfloat16, given the stem's output.
+
+    That halves the bytes that a GPU moves between the products. In float16 the sum could overflow.
+    """
+    return tokens.dtype == torch.bfloat16 and not tokens.is_cpu
 
 
 def _sinusoids(rows: int, columns: int, width: int) -> Tensor:

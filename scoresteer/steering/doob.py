@@ -9,9 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.conditions import Condition
-from scoresteer.diffusion.denoiser import Denoiser
-from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, prior
+from scoresteer.diffusion.denoiser import Denoiser, check_calls
+from scoresteer.diffusion.sampling import Request, integrate, prior
 from scoresteer.diffusion.solvers import SDE
 from scoresteer.errors import UserError
 from scoresteer.networks.predictor import LogH
@@ -58,7 +59,7 @@ class Doob(GradientGuidance):
         def objective(x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
             return self.log_h(x, t, condition), x
 
-        gradient = differentiate(objective, x, t, condition, self.guide.name).gradient
+        gradient = differentiate(objective, x, t, condition, self).gradient
         return self.base(x, t, self.for_base(condition)), gradient
 
 
@@ -112,6 +113,7 @@ def doob(
         x = population.choose(x, scale * log_weights.view(-1, starts), "h")
         solver = SDE(model.schedule)
         samples.append(integrate(model, x, times, population.group_condition, solver, population.randomness))
+        check_calls(model)
     return Result(torch.cat(samples), log_mean_exp(torch.cat(start_weights)).item())
 
 

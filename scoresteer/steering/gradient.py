@@ -40,13 +40,15 @@ class Derivative(NamedTuple):
     gradient: Tensor
 
 
-def differentiate(objective: Objective, x: Tensor, t: Tensor, condition: Condition, name: str) -> Derivative:
-    """Differentiate the objective in x, even under no_grad or inference_mode. Messages call it `name`.
+def differentiate(
+    objective: Objective, x: Tensor, t: Tensor, condition: Condition, model: Steered
+) -> Derivative:
+    """Differentiate an objective made of the model's guide in x, even under no_grad or inference_mode.
 
     No parameter's `grad` is touched. If the caller is differentiating in x too, the outputs stay attached.
     """
     nested = torch.is_grad_enabled() and x.requires_grad
-    refusal = _no_gradient(name)
+    refusal = _no_gradient(model.guide.title)
     with torch.inference_mode(False), torch.enable_grad():
         # Tensors made under inference_mode cannot be saved for backward, but their clones can.
         if not nested:
@@ -54,8 +56,7 @@ def differentiate(objective: Objective, x: Tensor, t: Tensor, condition: Conditi
         with needing_gradient(refusal):
             value, estimate = objective(x, t.clone(), apply(torch.clone, condition))
         gradient = gradient_of(value, x, refusal, retain_graph=nested)
-    if not gradient.isfinite().all():
-        raise UserError(f"The gradient of {name} is NaN or infinite. Make it smooth, or steer less strongly.")
+    model.note_gradient(gradient)
     if nested:
         return Derivative(value, estimate, gradient)
     return Derivative(value.detach(), estimate.detach(), gradient)

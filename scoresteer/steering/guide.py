@@ -14,6 +14,11 @@ from scoresteer.errors import UserError
 from scoresteer.watchdog import patient
 
 Values = Tensor | ArrayLike  # one number for each sample
+GUIDE_MEMORY = 2**27  # bytes per sample: about what the gradient of a ViT-B takes at 224 pixels
+
+
+def on_host(value: Tensor) -> bool:
+    return value.is_cpu
 
 
 class Guide(nn.Module):
@@ -33,12 +38,20 @@ class Guide(nn.Module):
         self.field = None if self.keyword == "condition" else self.keyword
 
     @patient()  # it may ask a server, or a person
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return self.name
+
     def call(self, condition: Condition, *arguments: Tensor) -> Values:
         """Call the function with the part of the condition that it takes."""
         if self.keyword is None:
             return self.function(*arguments)
         value = condition if self.keyword == "condition" else fields(condition)[self.keyword]
         return self.function(*arguments, **{self.keyword: value})
+
+    def verify(self) -> None:
+        """Refuse bad values that the function has returned since the last time. It may wait for a GPU."""
 
     def check(self, condition: Condition) -> None:
         """Refuse a condition without the guide's target."""
@@ -58,10 +71,16 @@ class Steered(Guided):
 
     The guide's field is kept from the base, which runs unconditionally. A base that is itself guided gets the
     field too: `CFG(model, 1)` is the conditional model, for a guide to sharpen.
+
+    Attributes:
+        through_base: Whether the guide is differentiated through the base and its decoder.
     """
+
+    through_base = False
 
     def __init__(self, base: Denoiser, guide: Guide) -> None:
         super().__init__(base)
+        self.gradients_finite: Tensor | None = None  # since the last check
         self.guide = guide.to(base.device)
         self.shared = base.is_guided and guide.field in base.conditions
         if guide.field and guide.field not in base.conditions:
@@ -91,6 +110,31 @@ class Steered(Guided):
         """A guide sees decoded samples, which for a latent model are far larger."""
         with torch.no_grad():
             return self.decode(torch.zeros(1, *self.shape, device=self.device)).numel()
+
+    @property
+    def memory(self) -> int:
+        if not self.base.memory:
+            return 0
+        network = 2 * self.activations.memory(self.through_base)  # the base may be under CFG
+        decoder = self.decoder_activations.memory(self.through_base)
+        return max(network, self.base.memory) + decoder + GUIDE_MEMORY
+
+    def note_gradient(self, gradient: Tensor) -> None:
+        """Refuse a gradient that is not finite: at once on the host, and else in `check_last_calls`."""
+        finite = gradient.isfinite().all()
+        self.gradients_finite = finite if self.gradients_finite is None else self.gradients_finite & finite
+        if on_host(gradient):
+            self.check_last_calls()
+
+    def check_last_calls(self) -> None:
+        finite = self.gradients_finite
+        self.gradients_finite = None
+        self.guide.verify()
+        if finite is not None and not finite:
+            raise UserError(
+                f"The gradient of {self.guide.title} is NaN or infinite. "
+                "Make it smooth, or steer less strongly."
+            )
 
     def check(self, condition: Condition) -> None:
         self.guide.check(condition)

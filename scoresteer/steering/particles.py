@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.conditions import Condition, per_sample
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import fitting_batch
 from scoresteer.diffusion.solvers import SDE, Denoise, transition
 from scoresteer.steering.gradient import differentiate
 from scoresteer.steering.guide import Steered
@@ -92,7 +92,7 @@ class Particles(SDE):
             return self.reward.measure(self.model.decode(clean), condition), clean
 
         if self.guided:
-            return differentiate(objective, x, t, condition, f"The reward {self.reward.name}")
+            return differentiate(objective, x, t, condition, self.model)
         return objective(x, t, condition)
 
     def anticipate(self, value: Tensor, t: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.conditions import Condition, apply, fields, take
+from scoresteer.diffusion.denoiser import check_calls
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import Request, fitting_batch, resolve
+from scoresteer.diffusion.sampling import Request, resolve
 from scoresteer.errors import UserError
 from scoresteer.steering.guide import Steered
+from scoresteer.steering.reward import as_reward
 
 
 @dataclass(frozen=True)
@@ -137,9 +140,16 @@ def in_chunks(
 
 
 def rewards(model: Steered, x: Tensor, condition: Condition, batch_size: int | None) -> Tensor:
-    """Return the (B,) rewards r(decode(x)), in float64."""
-    size = batch_size or fitting_batch(model)
-    [values] = in_chunks(lambda x, y: [model.guide(model.decode(x), y)], x, condition, size)
+    """Return the (B,) rewards r(decode(x)) in float64, having checked them and the steps that led to x."""
+    values = unverified_rewards(model, x, condition, batch_size or fitting_batch(model))
+    check_calls(model)
+    return values
+
+
+def unverified_rewards(model: Steered, x: Tensor, condition: Condition, batch_size: int) -> Tensor:
+    """Return the `rewards` without waiting for the device, for use inside a sampler's loop."""
+    reward = as_reward(model.guide)
+    [values] = in_chunks(lambda x, y: [reward.unverified(model.decode(x), y)], x, condition, batch_size)
     return values.double()
 
 

@@ -8,10 +8,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.conditions import take
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import Request, fitting_batch, sample
+from scoresteer.diffusion.sampling import Request, sample
 from scoresteer.errors import UserError
 from scoresteer.steering import tilt
 from scoresteer.steering.guide import Steered

@@ -9,13 +9,9 @@ from torch import Tensor, nn
 from scoresteer.diffusion.conditions import Condition
 from scoresteer.errors import UserError
 from scoresteer.networks.predictor import Predictor
-from scoresteer.steering.guide import Guide, Values
+from scoresteer.steering.guide import Guide, Values, on_host
 
 RewardLike = Callable[..., Values]
-
-
-def on_host(value: Tensor) -> bool:
-    return value.is_cpu
 
 
 class Reward(Guide):
@@ -33,10 +29,18 @@ class Reward(Guide):
         self.bound = bound
         self.unread: tuple[Tensor, Tensor] | None = None  # the highest value so far, and the latest input
 
+    @property
+    def title(self) -> str:
+        return f"The reward {self.name}"
+
     def forward(self, x: Tensor, condition: Condition = None) -> Tensor:
-        value = self.measure(x, condition)
+        value = self.unverified(x, condition)
         self.verify()
         return value
+
+    def unverified(self, x: Tensor, condition: Condition = None) -> Tensor:
+        """Return the (B,) rewards without waiting for the device. Call `verify` after the last step."""
+        return self.measure(x, condition)
 
     def measure(self, x: Tensor, condition: Condition = None, finite: bool = False) -> Tensor:
         """Return the function's (B,) values, without waiting for the device. `finite` refuses -inf too.
@@ -78,8 +82,8 @@ class Reward(Guide):
         return value
 
     def table(self, x: Tensor, labels: Tensor) -> Tensor:
-        """Return (B, K) rewards of every sample for each of K labels."""
-        return torch.stack([self(x, label.expand(len(x))) for label in labels], 1)
+        """Return (B, K) rewards of every sample for each of K labels. They are `unverified`."""
+        return torch.stack([self.unverified(x, label.expand(len(x))) for label in labels], 1)
 
 
 class Event(Reward):
@@ -94,8 +98,8 @@ class Event(Reward):
     def __init__(self, constraint: RewardLike, classes: Sequence[str] = ()) -> None:
         super().__init__(constraint, classes, bound=0.0)
 
-    def forward(self, x: Tensor, condition: Condition = None) -> Tensor:
-        return (super().forward(x, condition) <= 0).to(x.dtype).log()
+    def unverified(self, x: Tensor, condition: Condition = None) -> Tensor:
+        return (self.measure(x, condition) <= 0).to(x.dtype).log()
 
     def numbers(self, value: Tensor) -> Tensor:
         return 0.5 - value.float() if value.dtype == torch.bool else value

@@ -20,6 +20,9 @@ class RewardGuidance(GradientGuidance):
     those of `GradientGuidance`, but the default interval stops at the noise level 100.
     """
 
+    guide: Reward
+    through_base = True
+
     def __init__(
         self,
         base: Denoiser,
@@ -33,12 +36,12 @@ class RewardGuidance(GradientGuidance):
         super().__init__(base, as_reward(reward), scale, interval or DEFAULT_INTERVAL, ramp, normalize)
 
     def ascent(self, x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
-        derivative = differentiate(self._objective, x, t, condition, f"The reward {self.guide.name}")
+        derivative = differentiate(self._objective, x, t, condition, self)
         return derivative.estimate, derivative.gradient
 
     def _objective(self, x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
         clean = self.base(x, t, self.for_base(condition))
-        return self.guide(self.decode(clean), condition), clean
+        return self.guide.unverified(self.decode(clean), condition), clean
 
 
 def _build(model: Denoiser, reward: Reward, options: GradientOptions, settings: Sampling) -> Sampler:

@@ -8,10 +8,11 @@ estimates each one's h by psi = exp(r / temperature) at the end of a rollout, an
 import torch
 from torch import Tensor
 
+from scoresteer.diffusion.batches import fitting_batch
 from scoresteer.diffusion.conditions import Condition, take
 from scoresteer.diffusion.denoiser import Denoiser
 from scoresteer.diffusion.randomness import Randomness
-from scoresteer.diffusion.sampling import Request, fitting_batch, integrate, prior, resolve
+from scoresteer.diffusion.sampling import Request, integrate, prior, resolve
 from scoresteer.diffusion.solvers import SDE, Denoise, transition
 from scoresteer.errors import UserError
 from scoresteer.steering.guide import Steered
@@ -25,6 +26,7 @@ from scoresteer.steering.population import (
     rewards,
     slices,
     systematic,
+    unverified_rewards,
 )
 from scoresteer.steering.reward import RewardLike, as_reward
 
@@ -129,7 +131,7 @@ class Rollouts(SDE):
             ends.append(
                 integrate(self.model, x[rows], times, take(condition, rows), SDE(self.schedule), randomness)
             )
-        return rewards(self.model, torch.cat(ends), condition, self.batch_size) / self.temperature
+        return unverified_rewards(self.model, torch.cat(ends), condition, self.batch_size) / self.temperature
 
     def step(self, denoise: Denoise, x: Tensor, t: Tensor, s: Tensor, randomness: Randomness) -> Tensor:
         mean, deviation = transition(self.schedule, x, self.extrapolate(denoise(x, t), t, s), t, s)

@@ -65,6 +65,7 @@ def smc(
     if not (0 <= threshold <= 1 and tempering >= 0):
         raise UserError("threshold should be from 0 to 1, and tempering at least 0.")
     model = Steered(denoiser, as_reward(reward))
+    model.through_base = proposal == "guided"
     times = denoiser.schedule.times(steps)
     samples = []
     figures = []

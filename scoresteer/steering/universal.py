@@ -48,12 +48,12 @@ class UniversalGuidance(RewardGuidance):
     def ascent(self, x: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
         clean, gradient = super().ascent(x, t, condition)
         for _ in range(self.backward_steps):
-            derivative = differentiate(self._of_clean, clean, t, condition, f"The reward {self.guide.name}")
+            derivative = differentiate(self._of_clean, clean, t, condition, self)
             clean = clean + self.backward_rate * derivative.gradient
         return clean, gradient
 
     def _of_clean(self, clean: Tensor, t: Tensor, condition: Condition) -> tuple[Tensor, Tensor]:
-        return self.guide(self.decode(clean), condition), clean
+        return self.guide.unverified(self.decode(clean), condition), clean
 
     def idle(self) -> bool:
         return self.scale == 0 and self.backward_steps == 0

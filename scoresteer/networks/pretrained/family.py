@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from torch import Tensor, nn
 
+from scoresteer.diffusion.activations import Activations
 from scoresteer.diffusion.denoiser import NetworkDenoiser
 from scoresteer.networks.anatomy import Anatomy
 from scoresteer.networks.conventions import Conventions
 from scoresteer.networks.pretrained.pipeline import Pipeline
+from scoresteer.networks.probing import network_activations
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
@@ -43,6 +46,10 @@ class Pretrained(NetworkDenoiser):
     def from_pipeline(cls, pipeline: Pipeline) -> Self:
         """Return the pipeline's network, under the schedule and the prediction that it was trained with."""
         raise NotImplementedError
+
+    @cached_property
+    def activations(self) -> Activations:
+        return network_activations(self, {})
 
 
 def is_diffusers(module: nn.Module, class_name: str) -> bool:
