@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from scoresteer.files import atomic, cache_dir
-from scoresteer.watchdog import locked
+from scoresteer.watchdog import beat, locked
 
 SEAL_BYTES = 4
 _INITIAL_CHECKSUM = 1  # From zlib's own 0, a file of four NULs would be sound.
@@ -69,6 +69,7 @@ def is_sound(path: Path) -> bool:
             size = path.stat().st_size - SEAL_BYTES
             checksum = _INITIAL_CHECKSUM
             for at in range(0, size, _READ_BYTES):
+                beat()
                 checksum = zlib.crc32(file.read(min(_READ_BYTES, size - at)), checksum)
             return file.read() == _seal(checksum)
     except FileNotFoundError:

@@ -12,6 +12,7 @@ from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import class_indices
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.settings.evaluation import reference_limit
+from scoresteer.watchdog import beat
 
 HASHED_AT_ONCE = 2**16  # indices, which then stay in the processor's cache
 
@@ -72,6 +73,7 @@ def _first_in_order(count: int, n: int, allows: Callable[[Tensor], Tensor] | Non
     held = 0
     limit = torch.iinfo(torch.int64).max  # no larger key can be among the n smallest
     for start in range(0, count, HASHED_AT_ONCE):
+        beat()
         indices = torch.arange(start, min(start + HASHED_AT_ONCE, count))
         indices = indices[_keys(indices) <= limit]
         if allows:

@@ -42,7 +42,7 @@ from scoresteer.errors import UserError
 from scoresteer.files import cache_dir
 from scoresteer.host import cores
 from scoresteer.settings.data import Fields
-from scoresteer.watchdog import locked
+from scoresteer.watchdog import beat, locked
 
 SURVEYED = 256  # The samples from which shapes and statistics are taken.
 _PARALLEL_BYTES = 2**25  # Below this, scanning is quicker than starting workers.
@@ -245,6 +245,7 @@ def _index_file(
         rows["shard"] = number
         rows["label"] = renumbered[rows["label"]]
         yield rows.tobytes()
+        beat()
 
 
 def _add_survey(catalog: Catalog, cache_gb: float) -> None:
