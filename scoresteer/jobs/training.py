@@ -89,8 +89,7 @@ def _fit(config: Config, run: Run, layout: Layout, job: str | None) -> Result | 
             loggers += stack.enter_context(mirrored(run, config.wandb, "train"))
         trainer = make_trainer(config.trainer, layout, step, callbacks, loggers)
 
-        _report(run, state="running", step=step, job=job, seconds_left=None, error=None)
-        watch.report_to(run.lasting_path / run.status.name)
+        _report_the_start(run, step, job)
         with _reporting_the_end(run, trainer, metrics):
             trainer.fit(module, datamodule=assembly.data)
             metrics.flush()
@@ -121,6 +120,12 @@ def _follow_renaming(run: Run, callbacks: list[Callback]) -> None:
     for callback in callbacks:
         if isinstance(callback, WritesFiles):
             callback.out = run.lasting_path / callback.out.name
+
+
+def _report_the_start(run: Run, step: int, job: str | None) -> None:
+    """Replace what the last job left in status.json, and have the watchdog report there."""
+    _report(run, state="running", step=step, job=job, images_per_second=None, seconds_left=None, error=None)
+    watch.report_to(run.lasting_path / run.status.name)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What `status` knows of each run, and how the runs rank."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from scoresteer.records.run import Run
 from scoresteer.settings.evaluation import Evaluation
 
 Ranking = list[tuple[Run, Result]]  # of one protocol, best first
+SILENT_SECONDS = 300  # a job that trains writes its status every five
 
 
 class Progress(Record):
@@ -38,6 +40,7 @@ class Progress(Record):
 class Overview:
     run: Run
     progress: Progress = field(default_factory=Progress)
+    age_seconds: int | None = None  # of `progress`
     job_state: str | None = None
     last_checkpoint: int | None = None
     is_ranked: bool = True
@@ -54,6 +57,7 @@ class Overview:
         return {
             "run": str(self.run.path),
             **self.progress.model_dump(),
+            "age_seconds": self.age_seconds,
             "reward": self.check and self.check.model_dump(include={"step", "reward", "kl"}),
             "last_unhacked_step": self.last_unhacked_step,
             "job_state": self.job_state,
@@ -99,6 +103,10 @@ def overviews(runs: Sequence[Run]) -> list[Overview]:
         elif progress.state in ("running", "submitted") and not overview.job_state:
             with suppress(OSError):  # someone else's run: take its word
                 progress.state = "running" if overview.run.is_training() else "died"
+        if progress.state == "running" and (overview.age_seconds or 0) > SILENT_SECONDS:
+            progress.state = "silent"
+            progress.images_per_second = None
+            progress.seconds_left = None
     return found
 
 
@@ -106,6 +114,8 @@ def _read(run: Run) -> Overview:
     overview = Overview(run)
     with overview.reading(run.status):
         overview.progress = Progress.model_validate(run.read_status())
+    with suppress(OSError):  # there is none yet
+        overview.age_seconds = max(0, round(time.time() - run.status.stat().st_mtime))
     with overview.reading(run.path):
         overview.last_checkpoint = max(run.checkpoints(), default=None)
         if run.exists() or not run.frozen.exists():

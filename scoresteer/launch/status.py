@@ -12,6 +12,8 @@ from scoresteer.records.result import Result
 from scoresteer.records.run import find_runs
 from scoresteer.terminal import printable
 
+SILENT = "silent: it takes no steps, and may be starting, scoring, suspended or hung"
+
 
 @dataclass(frozen=True)
 class Status:
@@ -33,7 +35,8 @@ def _describe(overview: Overview) -> str:
     is_timed = progress.state == "running" and progress.seconds_left
     lines = {
         "run": overview.run.path,
-        "state": progress.state,
+        "state": SILENT if progress.state == "silent" else progress.state,
+        "updated": overview.age_seconds is not None and f"{timedelta(seconds=overview.age_seconds)} ago",
         "job": progress.job and f"{progress.job} ({overview.job_state or 'not in the queue'})",
         "error": progress.error,
         "damaged": " ".join(overview.damaged),

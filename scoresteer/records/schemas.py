@@ -45,7 +45,7 @@ class Status(TypedDict, total=False):
 
     state: str  # submitted, running, stopped, failed or finished
     step: int
-    images_per_second: float
+    images_per_second: float | None
     seconds_left: float | None
     job: str | None  # SLURM's id of the latest job
     submitted: str  # SLURM's id of the latest submission

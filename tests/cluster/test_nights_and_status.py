@@ -1,6 +1,7 @@
 """`nightly --now` and `status` on runs with long histories, side evaluations and damaged files."""
 
 import json
+import os
 import re
 import shutil
 import time
@@ -91,6 +92,22 @@ def test_status_shows_a_regression_and_the_recovery(run_copy):
     night(run_copy)
     regression = json.loads(cli("status", run_copy.path, "--json"))["regression"]
     assert (regression["step"], regression["recovered_at"]) == (14, 16)
+
+
+def test_status_shows_the_age_of_its_figures_and_no_speed_for_a_silent_job(run_copy):
+    run_copy.update_status(state="running", images_per_second=1234.0, seconds_left=60)
+    with run_copy.locked("train"):
+        assert re.search(
+            r"^state +running\n.* ago\n(.|\n)*1,234 images/s", cli("status", run_copy.path), re.M
+        )
+        written = run_copy.status.stat().st_mtime
+        os.utime(run_copy.status, (written - 7200, written - 7200))
+        text = cli("status", run_copy.path)
+        shown = json.loads(cli("status", run_copy.path, "--json"))
+    assert re.search(r"^state +silent.*\nupdated +2:\d\d:\d\d ago$", text, re.M)
+    assert "images/s" not in text and "time left" not in text
+    assert shown["state"] == "silent" and shown["age_seconds"] >= 7200
+    assert shown["images_per_second"] is None and shown["seconds_left"] is None
 
 
 def test_status_shows_reward_hacking(run_copy):
