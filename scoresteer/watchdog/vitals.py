@@ -94,9 +94,11 @@ class Vitals:
         return has_worked
 
     def _total_bytes(self) -> int:
+        if not psutil.LINUX:  # macOS counts no process's bytes, and a download must not pass for a hang
+            return int(psutil.net_io_counters().bytes_recv)
         total = 0
         for process in [self.process, *(child.process for child in self.children if child.rank is None)]:
-            with suppress(psutil.Error, AttributeError):  # macOS does not count them
+            with suppress(psutil.Error, AttributeError):  # some kernels do not count them
                 counts = process.io_counters()
                 total += counts.read_chars + counts.write_chars
         return total
