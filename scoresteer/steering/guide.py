@@ -37,12 +37,12 @@ class Guide(nn.Module):
         self.keyword = next((name for name in ("label", "vector", "condition") if name in names), None)
         self.field = None if self.keyword == "condition" else self.keyword
 
-    @patient()  # it may ask a server, or a person
     @property
     def title(self) -> str:
         """What messages call it."""
         return self.name
 
+    @patient()  # it may ask a server, or a person
     def call(self, condition: Condition, *arguments: Tensor) -> Values:
         """Call the function with the part of the condition that it takes."""
         if self.keyword is None:
