@@ -15,6 +15,7 @@ from .diffusion.denoiser import NetworkDenoiser as NetworkDenoiser
 from .diffusion.mixture import GaussianMixture as GaussianMixture
 from .diffusion.sampling import sample as sample
 from .errors import UserError as UserError
+from .evaluation.fast_sampling import fast_sampling as fast_sampling
 from .jobs.evaluation import evaluate as evaluate
 from .jobs.export import export as export
 from .jobs.sampling import write_samples as write_samples

@@ -12,7 +12,7 @@ GPU_VALUES = 2**19  # these keep a GPU busy: 128 latents of 256-pixel images
 DECODED_VALUES = 2**23  # and these do if each step decodes them: 42 images of 256 pixels
 
 SMALLEST_GPU_BATCH = 8  # for large samples, if there is room
-MEMORY_SHARE = 0.5  # of what is free. The rest is for the estimate's error, and for fragmentation
+MEMORY_SHARE = 0.7  # of what is free. The rest is for the estimate's error, and for fragmentation
 
 
 def free_memory(device: torch.device) -> int:

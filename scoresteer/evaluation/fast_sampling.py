@@ -1,5 +1,6 @@
 """The fast way to draw many samples: weights that are cast once, and compiled blocks."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -27,12 +28,13 @@ def common_batch(model: Denoiser) -> int:
 
 
 @contextmanager
-def fast_sampling(model: Denoiser, calls: float, disposable: bool = False) -> Iterator[None]:
-    """Speed the model up inside the block. It must not be trained, saved or hashed there.
+def fast_sampling(model: Denoiser, calls: float = math.inf, *, disposable: bool = False) -> Iterator[None]:
+    """Speed up sampling from the model inside the block. Do not train, copy or save it there.
 
     Args:
         model: A denoiser, which may be guided or adapted.
-        calls: Samples times solver steps, on this rank and in the whole job. It decides whether to compile.
+        calls: Samples times solver steps, on this rank and in the whole job. A GPU compiles the
+            blocks if that is enough work, and by default always.
         disposable: Whether the model is of no use afterwards. Its float32 weights are then freed, where
             otherwise they are kept and put back.
     """
@@ -52,7 +54,7 @@ def repays_compiling(model: Denoiser, blocks: list[nn.Module], calls: float) -> 
     if model.device.type != "cuda" or not blocks:
         return False
     graphs = len({kind_of(block) for block in blocks})
-    return calls * model.activations.total >= graphs * WORK_PER_GRAPH
+    return calls * max(1, model.activations.total) >= graphs * WORK_PER_GRAPH
 
 
 def _parts(model: Denoiser, denoiser: NetworkDenoiser) -> list[nn.Module]:

@@ -58,7 +58,7 @@ class Sampling(Section):
     seed: Seed = 0
     """Sample i depends on the seed and on i alone."""
     batch_size: Annotated[int, Field(ge=1, le=10_000_000)] | None = None
-    """Samples per rank at a time. By default it follows the device and the sample's size."""
+    """Samples per rank at a time. By default it follows the model's size and the GPU's free memory."""
 
 
 def reference_limit(reference_size: int | None) -> int:

@@ -61,7 +61,7 @@ def _off_or_long_enough(seconds: float) -> float:
 
 class Execution(Section):
     compile: bool | Literal["auto"] = "auto"
-    """Compile each block with torch.compile. `auto` does so on GPUs only."""
+    """Compile each block with torch.compile. `auto` does so on GPUs only. `false` also holds for sampling."""
     checkpoint_activations: bool = False
     """Compute each block's activations again in the backward pass, to save memory."""
     hang_seconds: Annotated[float, Field(ge=0, le=10_000_000), AfterValidator(_off_or_long_enough)] = 600.0

@@ -86,6 +86,19 @@ def test_a_run_that_is_not_to_be_compiled_is_sampled_as_it_is(graphs, tiny_shard
     assert run.results() and not graphs
 
 
+def test_sampling_goes_on_if_the_compiler_fails(graphs, monkeypatch):
+    def broken(graph, example):
+        graphs.append(graph)
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=broken, fullgraph=False))
+    model = own("transformer")
+    expected = ss.sample(model, 2, steps=2)
+    with ss.fast_sampling(model):
+        assert torch.equal(ss.sample(model, 2, steps=2), expected)
+    assert graphs
+
+
 def test_only_much_work_on_a_gpu_is_compiled(monkeypatch):
     sizes = {"width": 768, "depth": 12, "heads": 12, "patch": 2}
     with torch.device("meta"):
@@ -259,7 +272,7 @@ def test_the_batch_of_a_steered_latent_model_follows_the_free_memory(tmp_path):
     assert model.decoder_activations == measure(vae, lambda: vae.decode(torch.zeros(1, 4, 32, 32)))
     steered = RewardGuidance(model, lambda x: x.mean((1, 2, 3)))
     sizes = [batches.batch_within(steered, free * GB) for free in (0, 1, 4, 80)]
-    assert sizes == [1, 2, 8, 128]
+    assert sizes == [1, 4, 16, 128]
     assert batches.batch_within(model, 4 * GB) == 128
 
 
