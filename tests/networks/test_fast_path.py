@@ -18,6 +18,7 @@ from scoresteer.diffusion.conditions import take
 from scoresteer.evaluation import fast_sampling as fast
 from scoresteer.networks import Model, compile_cache, hardware, transformer
 from scoresteer.networks.identity import model_digest
+from scoresteer.networks.predictor import LogH
 from scoresteer.optim.sharding import arrange, blocks
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
@@ -289,6 +290,15 @@ def test_guidance_reads_a_device_once_a_batch_and_still_refuses_bad_values(broke
     with pytest.raises(ss.UserError, match="returned NaN" if broken == "reward" else "NaN"):
         ss.sample(RewardGuidance(mixture(), reward), 2, steps=5)
     assert len(calls) > 3
+
+
+def test_a_learned_h_reads_its_rewards_before_it_logs_or_saves(monkeypatch):
+    monkeypatch.setattr("scoresteer.steering.reward.on_host", lambda value: False)
+    module = ss.LearnedH(LogH((2,), ss.diffusion.Flow()), lambda x: x[:, 0].log())
+    for check in (module.review, module.require_finite):
+        module.log_weights(-torch.ones(3, 2))
+        with pytest.raises(ss.UserError, match="returned NaN"):
+            check()
 
 
 @pytest.fixture

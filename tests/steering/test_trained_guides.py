@@ -79,3 +79,14 @@ def test_learned_h_for_each_label_of_a_huge_reward():
 def test_an_event_that_never_happens():
     with pytest.raises(ss.UserError, match="event never happened"):
         fit(LearnedH(LogH((2,), TOY.schedule), steering.Event(lambda x: 100 - x[:, 0])), 1)
+
+
+def test_a_guide_on_a_base_that_reads_text_is_scored_on_data_without_captions(tiny_shards):
+    base = ss.NetworkDenoiser(
+        ss.networks.Transformer((3, 8, 12), width=16, depth=1, heads=2, text=4), (3, 8, 12)
+    )
+    base.conditions = ("text",)
+    data = ss.ShardDataModule(tiny_shards)
+    reward = {"methods": "importance", "reward": lambda x: x.mean((1, 2, 3)), "options": {"particles": 2}}
+    result = ss.evaluate(base, data=data, n=4, steps=2, scales=[1], features="classifier", **reward)
+    assert result.complete
