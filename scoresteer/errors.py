@@ -13,6 +13,7 @@ NO_ROOM = {
     errno.EDQUOT: "the disk quota is full",
     errno.EFBIG: "the disk is full, or limits the size of a file",
 }
+OUTAGES = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # Torch reports most failed allocations as a RuntimeError, and the loader of libraries as an ImportError.
 NO_GPU_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 NO_HOST_MEMORY = (
@@ -65,6 +66,23 @@ def exhausted_memory(error: BaseException) -> Literal["GPU", "host"] | None:
         if isinstance(cause, MemoryError) or any(sign in text for sign in NO_HOST_MEMORY):
             return "host"
     return None
+
+
+def would_repeat(error: BaseException) -> bool:
+    """Return whether the same job would end in this error again, on any node."""
+    memory = exhausted_memory(error)
+    if memory:
+        return memory == "GPU"  # the host's may have gone to a leak, or to another job
+    if disk_full(error):
+        return True
+    return isinstance(error, UserError) and not any(map(_is_outage, _chain(error)))
+
+
+def _is_outage(error: BaseException) -> bool:
+    """Return whether a network or a file system failed."""
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, OSError) and error.errno in OUTAGES
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -14,6 +14,7 @@ from scoresteer.models.tasks import find_task
 from scoresteer.records.figures import Z95, Record
 from scoresteer.records.nights import Entry, read_history
 from scoresteer.records.ranking import headline, own_results
+from scoresteer.records.restarts import Restarts, read_restarts
 from scoresteer.records.result import Result
 from scoresteer.records.reward_checks import FOLDER, Check, last_unhacked_step
 from scoresteer.records.run import Run
@@ -42,6 +43,7 @@ class Overview:
     progress: Progress = field(default_factory=Progress)
     age_seconds: int | None = None  # of `progress`
     job_state: str | None = None
+    restarts: Restarts = field(default_factory=Restarts)
     last_checkpoint: int | None = None
     is_ranked: bool = True
     newest: dict[str, Result] = field(default_factory=dict)  # by the key of its protocol
@@ -61,6 +63,7 @@ class Overview:
             "reward": self.check and self.check.model_dump(include={"step", "reward", "kl"}),
             "last_unhacked_step": self.last_unhacked_step,
             "job_state": self.job_state,
+            **self.restarts.plain(),
             "last_checkpoint": self.last_checkpoint,
             "best": self.headline and _best(self.headline),
             "regression": regression,
@@ -116,6 +119,8 @@ def _read(run: Run) -> Overview:
         overview.progress = Progress.model_validate(run.read_status())
     with suppress(OSError):  # there is none yet
         overview.age_seconds = max(0, round(time.time() - run.status.stat().st_mtime))
+    with overview.reading(run.restarts):
+        overview.restarts = read_restarts(run, overview.progress.job)
     with overview.reading(run.path):
         overview.last_checkpoint = max(run.checkpoints(), default=None)
         if run.exists() or not run.frozen.exists():

@@ -18,7 +18,7 @@ from scoresteer.errors import UserError
 from scoresteer.host import Layout, cores
 from scoresteer.jobs.failures import LOST_RANK
 from scoresteer.launch.rendezvous import process_group
-from scoresteer.launch.slurm.commands import run_command
+from scoresteer.launch.slurm.commands import first_host, granted_gpus
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
 from scoresteer.signals import STOPS, Stopped
@@ -52,6 +52,13 @@ def launcher() -> str | None:
 def ranks_wanted(settings: Trainer) -> int:
     """Return how many ranks the settings ask for on this machine, where no launcher decides."""
     return max(1, _gpus(settings)) if settings.devices == "auto" else settings.devices
+
+
+def with_granted_gpus(settings: Trainer) -> Trainer:
+    """Return settings that insist on GPUs if the SLURM job asked for any, unless they choose the CPU."""
+    if settings.accelerator == "auto" and granted_gpus():
+        return settings.model_copy(update={"accelerator": "cuda"})
+    return settings
 
 
 @contextmanager
@@ -127,7 +134,14 @@ def _device(settings: Trainer, per_node: int) -> "torch.device":
     gpus = _gpus(settings)
     import torch
 
-    if gpus < per_node and (gpus or settings.accelerator in ("cuda", "gpu")):
+    if not gpus and settings.accelerator in ("cuda", "gpu"):
+        cause = "this build of torch has no CUDA" if torch.version.cuda is None else "see `nvidia-smi` there"
+        raise UserError(
+            f"The job asked for GPUs, but sees none on {socket.gethostname()} ({cause}). Check the driver, "
+            "torch's build, CUDA_VISIBLE_DEVICES and a container's GPU option. To train on CPUs, set "
+            "trainer.accelerator=cpu."
+        )
+    if 0 < gpus < per_node:
         raise UserError(
             f"{per_node} rank(s) per node need as many GPUs, but this process sees {gpus}. Lower "
             "trainer.devices, or under SLURM ask with --gpus-per-node, so that each rank sees them all."
@@ -177,9 +191,7 @@ def _adopt_srun() -> None:
     env.setdefault(
         "MASTER_PORT", str(15000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 15000)
     )
-    if "MASTER_ADDR" not in env:
-        hosts = run_command("scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"])
-        env["MASTER_ADDR"] = hosts.split()[0]
+    env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
 
 
 def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:

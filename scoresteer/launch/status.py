@@ -32,12 +32,15 @@ def _describe(overview: Overview) -> str:
     progress = overview.progress
     best = overview.headline
     check = overview.check
+    requeues = overview.restarts.requeues
     is_timed = progress.state == "running" and progress.seconds_left
     lines = {
         "run": overview.run.path,
         "state": SILENT if progress.state == "silent" else progress.state,
         "updated": overview.age_seconds is not None and f"{timedelta(seconds=overview.age_seconds)} ago",
         "job": progress.job and f"{progress.job} ({overview.job_state or 'not in the queue'})",
+        "requeued": requeues and f"{len(requeues)} time(s), last {requeues[-1]}",
+        "GAVE UP": overview.restarts.gave_up,
         "error": progress.error,
         "damaged": " ".join(overview.damaged),
         "step": f"{progress.step or 0:,}",

@@ -1,6 +1,5 @@
 """`ss.train`: from a preset or a file to a trained run, on as many ranks as its config asks for."""
 
-import logging
 import os
 import signal
 import subprocess
@@ -18,6 +17,7 @@ from scoresteer.launch.config import build_config
 from scoresteer.launch.keys import ConfigSource, Overrides, read_keys
 from scoresteer.launch.preflight import ready
 from scoresteer.launch.slurm import commands as slurm
+from scoresteer.launch.slurm.requeueing import requeue_if_due
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -25,8 +25,6 @@ from scoresteer.records.trained import TrainedRun
 from scoresteer.settings.config import Config
 from scoresteer.settings.writing import as_yaml
 from scoresteer.watchdog.watch import watching
-
-log = logging.getLogger(__name__)
 
 
 def train(config: ConfigSource, out: str | os.PathLike[str], overrides: Overrides = ()) -> TrainedRun:
@@ -65,14 +63,14 @@ def train_here(config: Config, run: Run, is_command: bool) -> Result | None:
 
 
 def _train_as_rank(config: Config, run: Run, is_command: bool) -> Result | None:
-    with processes.joined(config.trainer, is_command) as layout:
+    with processes.joined(processes.with_granted_gpus(config.trainer), is_command) as layout:
         with heavy_imports(is_command):
             from scoresteer.jobs import training
         try:
             return training.train(config, run, layout, slurm.current_job())
         except signals.Stopped as stop:
             if processes.rank() == 0:
-                _requeue(run, stop)
+                requeue_if_due(run, stop)
             raise
 
 
@@ -114,13 +112,3 @@ def _relay(job: "subprocess.Popen[str]") -> str:
     for last in job.stderr or ():
         print(last, end="", file=sys.stderr)
     return last.strip()
-
-
-def _requeue(run: Run, stop: signals.Stopped) -> None:
-    """Requeue a job that was warned of its time limit, unless it has been cancelled since."""
-    if stop.signal != signal.SIGUSR1 or signals.received == signal.SIGTERM:
-        return
-    if run.was_renamed():  # the job's script would start a second run under the old name
-        log.warning("The run has been renamed, so it is not requeued. Resume it with --out %s.", run.path)
-    else:
-        slurm.requeue()

@@ -26,9 +26,11 @@ STATUS_TYPES: dict[str, type | UnionType] = {
 LARGEST_CONFIG = 2**20  # bytes
 # Text by which the pages and scripts that we write are known.
 SETUP_HEADER = "# Written by scoresteer.\n"
+RESTARTS_HEADER = "time\tjob\tcheckpoint\tevent\tcause\n"
 SIGNS = {
     "report.html": "· scoresteer</title>",
     "slurm/job.sh": 'scoresteer train "$run/slurm/config.yaml"',
+    "slurm/restarts.tsv": RESTARTS_HEADER,
     "slurm/setup.yaml": SETUP_HEADER,
     "nightly/job.sh": "-m scoresteer nightly",
 }

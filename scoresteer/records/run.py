@@ -105,6 +105,10 @@ class Run:
         return self.slurm / "job.sh"
 
     @property
+    def restarts(self) -> Path:
+        return self.slurm / "restarts.tsv"
+
+    @property
     def setup(self) -> Path:
         """The user's setup lines, which only they may read."""
         return self.slurm / "setup.yaml"

@@ -153,6 +153,8 @@ class Slurm(Section):
     """Time limit of each allocation, as sbatch takes it. The job requeues itself until training is done."""
     warning: Annotated[int, Field(ge=1, le=65535)] = 120
     """Seconds before the limit at which the job saves and requeues. Allow for one step and one checkpoint."""
+    retries: Annotated[int, Field(ge=1, le=1000)] = 3
+    """Requeues after a crash, a hang or a lost node before the job gives up. A new checkpoint resets them."""
     setup: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
     """Shell lines to run first, such as `module load cuda`. They stay in files that only you can read."""
     directives: Annotated[list[Directive], BeforeValidator(_listed)] = Field(default_factory=list)

@@ -118,7 +118,8 @@ def test_a_renamed_run_is_not_requeued_under_its_old_name(tiny_shards, tmp_path,
         (tmp_path / "old").rename(tmp_path / "new")
         os.kill(os.getpid(), signal.SIGUSR1)
 
-    monkeypatch.setattr("scoresteer.launch.slurm.commands.requeue", lambda: pytest.fail("requeued"))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("scoresteer.launch.slurm.commands.run_command", lambda *_: pytest.fail("requeued"))
     with during_step(3, rename_and_warn), pytest.raises(signals.Stopped):
         train(tiny_shards, tmp_path / "old")
     assert list(Run(tmp_path / "new").checkpoints()) == [3] and f"--out {tmp_path / 'new'}" in caplog.text

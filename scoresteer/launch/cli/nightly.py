@@ -54,7 +54,8 @@ def _schedule(runs: list[Path], at: str | None, search: bool, as_json: bool) -> 
 
 def _score(runs: list[Path], search: bool, devices: str, as_json: bool) -> None:
     find_runs(runs)  # a wrong path need not wait for torch
-    with processes.joined(Trainer.given({"devices": devices})) as layout:
+    settings = processes.with_granted_gpus(Trainer.given({"devices": devices}))
+    with processes.joined(settings) as layout:
         with heavy_imports():  # `job.nightly` would import it with the garbage collector on
             importlib.import_module("scoresteer.jobs.nightly")
         night = job.nightly(*runs, search=search, device=layout.device)

@@ -1,6 +1,5 @@
 """Talking to SLURM, and writing scripts in which users' values stay data."""
 
-import logging
 import os
 import re
 import shlex
@@ -9,20 +8,31 @@ import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from scoresteer.errors import UserError
 from scoresteer.settings.job import Slurm
 
-log = logging.getLogger(__name__)
-
 CORES_PER_GPU = 8
+GPU_IDS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+GPU_COUNTS = ("SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK")
+# A job that is submitted from within another would take these for its own.
+NOT_INHERITED = (
+    *GPU_IDS,
+    *GPU_COUNTS,
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_MEM_PER_CPU",
+    "SLURM_MEM_PER_GPU",
+    "SLURM_MEM_PER_NODE",
+)
 
 
-def run_command(*command: str | Path) -> str:
+def run_command(*command: str | Path, stdin: str = "") -> str:
     """Run one of SLURM's commands, and return its output."""
     if not shutil.which(command[0]):
         raise UserError(f"`{command[0]}` is not on the PATH. Run this on a node of a SLURM cluster.")
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         raise UserError(f"`{command[0]}` failed: {' '.join(done.stderr.split())}")
     return done.stdout.strip()
@@ -66,14 +76,31 @@ def job_states(jobs: Iterable[str | None]) -> dict[str, str]:
     return {job: state for job, _, state in rows if job in wanted}
 
 
-def requeue() -> bool:
-    """Put this job back in the queue, unless it is already ending: that would revive a cancelled job."""
-    job = current_job()
-    if job_states([job]).get(str(job)) != "RUNNING":
-        return False
-    log.info("Requeueing job %s.", job)
-    run_command("scontrol", "requeue", str(job))
-    return True
+def ending_of(job: str) -> Literal["timed out", "preempted", "other"] | None:
+    """Return why SLURM is ending the job, or None if it is not. "preempted" means within its grace time."""
+    fields = run_command("squeue", "--noheader", f"--jobs={job}", "--Format=State,PreemptTime,Reason").split()
+    if fields[-1:] == ["TimeLimit"]:
+        return "timed out"
+    if fields[:1] != ["RUNNING"]:
+        return "other"
+    return None if fields[1] == "N/A" else "preempted"
+
+
+def requeue(job: str, has_ended: bool) -> None:
+    """Put the job back in the queue. With `Incomplete`, SLURM leaves one that was cancelled just now."""
+    options = [] if has_ended else ["Incomplete"]
+    run_command("scontrol", "requeue", *options, job)
+
+
+def first_host(hosts: str) -> str:
+    """Return the first name of a list such as `gpu[07-09,12],big1`. A container has no `scontrol` to ask."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def granted_gpus() -> bool:
+    """Return whether this process is in a job that asked SLURM for GPUs."""
+    has_ids = any(os.environ.get(name) for name in GPU_IDS)
+    return has_ids or any(os.environ.get(name, "0") != "0" for name in GPU_COUNTS)
 
 
 def plain_name(text: str) -> str:

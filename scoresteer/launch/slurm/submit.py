@@ -16,6 +16,7 @@ from scoresteer.launch.keys import ConfigSource, Keys, Overrides, override_pairs
 from scoresteer.launch.preflight import checked
 from scoresteer.launch.slurm import commands as slurm
 from scoresteer.launch.slurm import setup_lines
+from scoresteer.records.contents import RESTARTS_HEADER
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
 
@@ -118,7 +119,9 @@ def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
     script_path = Run(out).script
     log_name = "%A_%a.log" if len(runs) > 1 else "%j.log"
     command = slurm.sbatch_command(script_path, log_name, "--hold")  # until the status files are written
-    Run.refuse_foreign(script_path, *(Run(path).setup for path in runs))
+    Run.refuse_foreign(
+        script_path, *(Run(path).setup for path in runs), *(Run(path).restarts for path in runs)
+    )
     _check_idle([Run(path) for path in runs])
     runs = {path: checked(config, Run(path)) for path, config in runs.items()}
     for path, config in runs.items():
@@ -129,6 +132,7 @@ def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
         assembly.objective()  # its mistakes show before it queues
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
+        write_text(Run(path).restarts, RESTARTS_HEADER)
         setup_lines.keep_setup(Run(path), config.slurm.setup)
         trusted.trust_lines(config.slurm.setup)
         trusted.trust_lines(config.slurm.directives)
