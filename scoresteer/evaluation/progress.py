@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scoresteer import ranks
 from scoresteer.evaluation.estimates import BLOCK
+from scoresteer.locks import file_lock
 from scoresteer.terminal import console, printable
 from scoresteer.watchdog import beat
 
@@ -28,7 +29,7 @@ def carry_on() -> None:
 @contextmanager
 def exclusive(lock_file: Path, poll: Poll = carry_on) -> Iterator[None]:
     """Wait until no other job holds this lock, and hold it on rank 0. Every rank must enter."""
-    lock = filelock.FileLock(lock_file)
+    lock = file_lock(lock_file)
 
     def acquired() -> bool:
         try:

@@ -18,6 +18,7 @@ from scoresteer.datamodules.samples.npz import write_batch
 from scoresteer.errors import UserError
 from scoresteer.evaluation.sheets import save_sheet, to_image
 from scoresteer.files import atomic
+from scoresteer.locks import file_lock
 
 BATCH = "samples.npz"
 SHEET = "sheet.png"
@@ -38,7 +39,7 @@ def check_unused(out: Path) -> None:
 @contextmanager
 def claimed(out: Path) -> Iterator[None]:
     """Be the only job that writes samples to `out`. Every rank must enter."""
-    lock = filelock.FileLock(out / ".sample.lock", timeout=0)
+    lock = file_lock(out / ".sample.lock", patience=0)
 
     def claim() -> None:
         try:

@@ -233,13 +233,15 @@ class Run:
 
     @contextmanager
     def locked(self, job: str) -> Iterator[None]:
-        """Be the only process doing `job` on this run. The system frees the lock if its holder dies."""
+        """Be the only process doing `job` on this run. A holder that has died does not keep the lock."""
         import filelock  # it brings asyncio, which would slow every command's start
 
-        lock = filelock.FileLock(self.lasting_path / f".{job}.lock")
+        from scoresteer.locks import file_lock
+
+        lock = file_lock(self.lasting_path / f".{job}.lock", LOCK_PATIENCE, is_vital=True)
         try:
             with patient():
-                lock.acquire(LOCK_PATIENCE)
+                lock.acquire()
         except filelock.Timeout:
             raise UserError(
                 f"Another `{job}` job is writing {self.path}. Stop it, or wait for it to end."
@@ -251,13 +253,9 @@ class Run:
 
     def is_training(self) -> bool:
         """Return whether a job holds the lock for training."""
-        import filelock
+        from scoresteer.locks import is_held
 
-        try:
-            with filelock.FileLock(self.path / ".train.lock", timeout=0):
-                return False
-        except filelock.Timeout:
-            return True
+        return is_held(self.path / ".train.lock")
 
     def read_status(self) -> Status:
         """Return the contents of status.json, or if it is damaged or missing what the other files show."""

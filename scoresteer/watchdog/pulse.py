@@ -86,7 +86,9 @@ def locked(path: str | Path) -> Iterator[None]:
     """Hold a lock file, however long another job works under it first."""
     import filelock  # it brings asyncio, which would slow every command's start
 
-    lock = filelock.FileLock(path)
+    from scoresteer.locks import file_lock
+
+    lock = file_lock(Path(path))
     while not lock.is_locked:
         try:
             lock.acquire(timeout=0.5)

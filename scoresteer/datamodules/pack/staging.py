@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from scoresteer.datamodules.samples.names import is_litter
 from scoresteer.datamodules.shards.manifest import MANIFEST, UNFINISHED
 from scoresteer.errors import UserError
+from scoresteer.locks import file_lock
 from scoresteer.terminal import printable
 
 _PACKED_FILE = re.compile(r"(train|validation)(-\d{6}\.tar|\.index\.npy)|classes\.txt")
@@ -51,7 +52,7 @@ def staging(out: Path) -> Iterator[Path]:
     folder = out / UNFINISHED
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock", timeout=_LOCK_SECONDS):
+        with file_lock(folder / ".lock", _LOCK_SECONDS):
             check_empty(out)
             for path in _leftovers(out):
                 path.replace(folder / path.name)

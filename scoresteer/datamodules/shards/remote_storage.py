@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
 from fsspec import AbstractFileSystem
 
 from scoresteer import cache
@@ -19,6 +18,7 @@ from scoresteer.datamodules.shards.requests import CutShort, request
 from scoresteer.datamodules.stream.order import LANES
 from scoresteer.errors import UserError
 from scoresteer.files import local_cache_dir, write_bytes
+from scoresteer.locks import file_lock
 from scoresteer.watchdog import locked
 
 # A page is stored as blocks with a checksum each, so that a small read checks little more than it takes.
@@ -134,7 +134,7 @@ class RemoteStorage:
     def _make_room(self, size: int) -> None:
         """Enter `size` more bytes in the ledger. Without a sound ledger, the pages are counted again."""
         ledger = self.folder / "used"
-        with FileLock(self.folder / "used.lock"):
+        with file_lock(self.folder / "used.lock"):
             used = int(cache.read(ledger) or self.bound)
             if used + size > self.bound:
                 used = self._evict(_FILL_AFTER_EVICTION * self.bound - size)

@@ -4,13 +4,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-import filelock
 from markupsafe import Markup
 
 from scoresteer.errors import UserError
 from scoresteer.evaluation.report import plots
 from scoresteer.evaluation.report.hacking import hacking_section
 from scoresteer.files import write_text
+from scoresteer.locks import file_lock
 from scoresteer.records.display.html import render, tables_html
 from scoresteer.records.display.plots import embed
 from scoresteer.records.display.words import heading
@@ -45,7 +45,7 @@ def check_report_is_ours(run: Run) -> None:
 def write_report(run: Run) -> None:
     """Show the loss, and the newest result of each model and protocol, the run's headline first."""
     # Else the page of a job that read the results earlier could replace that of one which read more.
-    with filelock.FileLock(run.evaluations / ".report.lock"):
+    with file_lock(run.evaluations / ".report.lock"):
         write_text(run.report, _page(run))
 
 
