@@ -49,6 +49,11 @@ class Mirror(WandbLogger):
         with harmless("logging"):
             super().log_metrics(metrics, step)
 
+    def summarise(self, figures: Mapping[str, float]) -> None:
+        """Show these figures for the run in W&B's tables of runs."""
+        with harmless("logging"):
+            self.experiment.summary.update(dict(figures))
+
     def is_online(self) -> bool:
         return self.experiment.settings.mode == "online"
 

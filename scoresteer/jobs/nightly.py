@@ -18,9 +18,10 @@ from scoresteer.evaluation.grid import Grid
 from scoresteer.evaluation.report.page import write_report
 from scoresteer.files import link_tree, remove
 from scoresteer.jobs.evaluation import variants_of
+from scoresteer.models import pins
 from scoresteer.models.data import open_shards
 from scoresteer.models.loading import open_on_every_rank
-from scoresteer.records.nights import Entry, read_history, write_history
+from scoresteer.records.nights import Entry, merged, read_history, write_history
 from scoresteer.records.ranking import own_results
 from scoresteer.records.result import Result
 from scoresteer.records.run import Run
@@ -32,7 +33,8 @@ log = logging.getLogger(__name__)
 def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[list[Entry], list[str]]:
     """Return the new entries of the run's history, and what could not be scored. Every rank must call it.
 
-    Each checkpoint is judged and let go as soon as it is scored, so a night that is cut short keeps its work.
+    The newest checkpoint comes first. Each is judged and let go as soon as it is scored, so a night that is
+    cut short keeps its work.
     """
     failures: list[str] = []
     if not ranks.first(run.checkpoints):
@@ -44,6 +46,7 @@ def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[lis
     settings = config.evaluation.model_copy(update=changes)
     with ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(run.locked("nightly")))
+        pins.hold_revisions(config)  # the data's encoders too are in the cache at these revisions alone
         data = open_shards(config.data)
         if identity["data"] not in (None, data.info.fingerprint):
             raise UserError(
@@ -55,7 +58,7 @@ def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[lis
         pinned = ranks.first(partial(_pin, run))
         data.encode_text_on(device)
         grid = Grid(data, settings, device)
-        for step, link in pinned.items():
+        for step, link in reversed(pinned.items()):
             if not ranks.first(partial(night.has_scored, step)):
                 try:
                     opened = open_on_every_rank(str(link), None, device)
@@ -66,7 +69,6 @@ def score_new(run: Run, device: torch.device, search: bool = False) -> tuple[lis
                 else:
                     ranks.first(partial(night.add, result))
             ranks.first(partial(night.let_go, step, link))
-        ranks.first(night.judge)
     return ranks.first(lambda: night.entries), failures
 
 
@@ -126,7 +128,7 @@ class Night:
             self.history = self._read_history()
         self.results[result.step] = result
         self.best = min(self.results.values(), key=_distance)
-        self.judge(up_to=result.step)
+        self.judge()
 
     def _read_history(self) -> list[Entry]:
         """Return the history. A damaged one is made again from the results that are older than the file."""
@@ -150,23 +152,30 @@ class Night:
             best_so_far = [min([*best_so_far, result], key=_distance)]
         return pairs
 
-    def judge(self, up_to: float = math.inf) -> None:
-        """Add the results up to that step to the history and to W&B, whichever job computed them."""
-        known = {(entry.result, entry.weights) for entry in self.history}
+    def judge(self) -> None:
+        """Add the new results to the history and to W&B, whichever job computed them.
+
+        A result that is there already becomes a regression when an earlier step, scored later, beats it.
+        """
+        known = {entry.key: entry for entry in self.history}
         entries = []
         for result, better in self._compared():
-            if result.step > up_to or (result.name, result.weights) in known:
-                continue
             entry = Entry.of(self.run, result, better)
+            before = known.get(entry.key)
+            if before and (before.regression or not better):
+                continue
             entries.append(entry)
             for mirror in self.mirrors():
-                mirror.log_metrics(grid_figures(result), result.step)
-                log_grid(mirror, result, self.run.evaluations)
+                if not before:
+                    mirror.log_metrics(grid_figures(result), result.step)
+                    log_grid(mirror, result, self.run.evaluations)
                 if better:
                     mirror.alert(f"Regression at step {result.step}", entry.describe())
         if entries:
-            self.history += entries
-            self.entries += entries
+            for mirror in self.mirrors():  # W&B would summarise the run by the last step to be logged
+                mirror.summarise(grid_figures(self.results[max(self.results)]))
+            self.history = merged(self.history, entries)
+            self.entries = merged(self.entries, entries)
             write_history(self.run, self.history)
             write_report(self.run)
 

@@ -53,6 +53,10 @@ class Entry(Record):
             regression=Better(step=better.step, distance=better.best.distance) if better else None,
         )
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.result, self.weights
+
     def follows(self, other: "Entry") -> bool:
         """Return whether this is a later step under the same protocol, whose key ends a result's name."""
         return self.step > other.step and self.result.split("-")[2:] == other.result.split("-")[2:]
@@ -65,8 +69,14 @@ class Entry(Record):
         return line
 
 
+def merged(entries: Sequence[Entry], newer: Sequence[Entry]) -> list[Entry]:
+    """Return all the entries by step, with a newer one in place of an older one for the same result."""
+    by_key = {entry.key: entry for entry in (*entries, *newer)}
+    return sorted(by_key.values(), key=lambda entry: entry.step)
+
+
 def read_history(run: Run) -> list[Entry]:
-    """Return the entries in the order in which they were made."""
+    """Return the entries, which `merged` keeps by step."""
     path = run.nightly_history
     try:
         return TypeAdapter(list[Entry]).validate_json(path.read_bytes()) if path.exists() else []

@@ -39,7 +39,7 @@ def test_each_checkpoint_is_scored_once_even_if_pruned_meanwhile(run_copy, monke
     for path in run_copy.evaluations.glob("step-00000006-*.json"):
         path.unlink()
     assert [entry["step"] for entry in night(run_copy)] == [6, 8, 12]
-    assert night(run_copy) == [] and scored == [6, 6, 8, 8]  # training scored step 12
+    assert night(run_copy) == [] and scored == [8, 8, 6, 6]  # training scored step 12
     assert len(json.loads((run_copy.nightly / "history.json").read_text())) == 3
     assert not list(run_copy.nightly.glob("pinned/*"))
 

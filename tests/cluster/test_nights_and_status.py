@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import time
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import typer
@@ -108,6 +110,27 @@ def test_status_shows_the_age_of_its_figures_and_no_speed_for_a_silent_job(run_c
     assert "images/s" not in text and "time left" not in text
     assert shown["state"] == "silent" and shown["age_seconds"] >= 7200
     assert shown["images_per_second"] is None and shown["seconds_left"] is None
+
+
+def test_a_night_that_falls_behind_has_the_newest_and_alerts_once_when_it_catches_up(run_copy, monkeypatch):
+    night(run_copy)
+    mirror = Mock()
+    monkeypatch.setattr("scoresteer.jobs.nightly.mirrored", lambda *_: nullcontext([mirror]))
+    monkeypatch.setattr("scoresteer.jobs.nightly.log_grid", lambda *_: None)
+    add_scored(run_copy, 20)
+    assert [(entry["step"], entry["regression"]) for entry in night(run_copy)] == [(20, None)]
+
+    for step in (16, 14):  # the earlier steps get their turn, and prove far better
+        add_scored(run_copy, step, shift=-1e6 * (18 - step))
+        with pytest.raises(typer.Exit):
+            night(run_copy)
+    assert [call.args[0] for call in mirror.alert.call_args_list] == [
+        f"Regression at step {n}" for n in (20, 16)
+    ]
+    assert [call.args[1] for call in mirror.log_metrics.call_args_list] == [20, 16, 14]
+    assert mirror.summarise.call_args.args[0] == mirror.log_metrics.call_args_list[0].args[0]
+    regression = json.loads(cli("status", run_copy.path, "--json"))["regression"]
+    assert (regression["step"], regression["recovered_at"]) == (20, None) and night(run_copy) == []
 
 
 def test_status_shows_reward_hacking(run_copy):
