@@ -23,6 +23,8 @@ BYTES_PER_WEIGHT = 4
 def ready(config: Config, run: Run) -> Config:
     """Return the `checked` config of a job that trains here and now, having kept its setup lines."""
     config = checked(config, run)
+    if "model" in task_of(config).reads and not config.model.network:
+        _check_fits(config.model)
     if processes.rank() == 0:
         check_trainable(run, config)  # nothing is written to a folder that would be refused
         setup_lines.keep_from_training(run, config)
@@ -36,8 +38,6 @@ def checked(config: Config, run: Run) -> Config:
         _check_exists(key, getattr(config.data, key))
     if config.data.is_arrays:
         config = _for_arrays(config)
-    if "model" in task_of(config).reads and not config.model.network:
-        _check_fits(config.model)
     if config.model.network:
         config = _with_trusted_code(config, run, trusted.NETWORK)
     if trusted.is_code(config.task):

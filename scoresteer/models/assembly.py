@@ -35,8 +35,11 @@ class Assembly:
             return self.task.objective(self.model, reward)
 
 
-def assemble(config: Config, run: Run) -> Assembly:
-    """Open all that the config names, as the run pinned it if it resumes. Every rank must call it."""
+def assemble(config: Config, run: Run, weightless: bool = False) -> Assembly:
+    """Open all that the config names, as the run pinned it if it resumes. Every rank must call it.
+
+    A `weightless` model has its parameters on the meta device, and serves only to check the config.
+    """
     given = config
     config = ranks.first(lambda: pins.starting(given, run))
     pins.hold_revisions(config)
@@ -47,13 +50,13 @@ def assemble(config: Config, run: Run) -> Assembly:
     task = kind(kind(config, base).prepared(), base)
     data = task.open_data()
     signature = Signature.of(data.info)
-    return Assembly(task, data, signature, ranks.leading(lambda: _untrained(task, signature)))
+    # Under FSDP only rank 0 needs the weights, and hands the others their shards.
+    gets_shards = ranks.rank() > 0 and config.trainer.strategy == "fsdp" and task.builds_without_weights()
+    build = _weightless_model if weightless or gets_shards else build_model
+    return Assembly(task, data, signature, ranks.leading(lambda: build(task, signature)))
 
 
-def _untrained(task: Task, signature: Signature) -> nn.Module:
-    """Return the model. Under FSDP only rank 0 needs its weights, and hands the others their shards."""
-    if ranks.rank() == 0 or task.config.trainer.strategy != "fsdp" or not task.builds_without_weights():
-        return build_model(task, signature)
+def _weightless_model(task: Task, signature: Signature) -> nn.Module:
     with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         return build_model(task, signature)
 

@@ -99,10 +99,7 @@ def verify_encoders(task: Task, signature: Signature) -> None:
 def completed(task: Task, signature: Signature) -> Config:
     """Return the config with pins for all that the job has loaded, or refuse a reward that has changed."""
     config = task.config
-    models = _encoders(task, signature)
-    found = {role: hub.files_digest(name) for role, name in models.items()}
-    if config.base:
-        models["base"] = config.base
+    found = {role: hub.files_digest(name) for role, name in _encoders(task, signature).items()}
     if config.reward and PREDICTOR not in config.pins:
         found["reward"] = _reward_digest(config.reward)
         if config.pins.get("reward", found["reward"]) != found["reward"]:
@@ -110,15 +107,29 @@ def completed(task: Task, signature: Signature) -> Config:
                 f"The files of the reward {config.reward} have changed since this run began. Put them back, "
                 "or choose a new --out."
             )
-        if ":" in config.reward:
-            models["reward"] = reward_parts(config.reward)[1][-1]
-    found |= {role + REVISION: hub.revision_of(name) for role, name in models.items() if "/" in name}
-    pins = dict(config.pins)
-    for role, name in models.items():  # a copied config may have brought another repository's along
-        if not pins.get(role + REVISION, "").startswith(f"{hub.address(name).root}@"):
-            pins.pop(role + REVISION, None)
-    pins = {key: value for key, value in found.items() if value} | pins
-    return config.model_copy(update={"pins": pins})
+    pins = {key: value for key, value in found.items() if value}
+    pins |= {key: value for key, value in config.pins.items() if not key.endswith(REVISION)}
+    return config.model_copy(update={"pins": pins | revisions(task, signature)})
+
+
+def revisions(task: Task, signature: Signature) -> dict[str, str]:
+    """Return the config's pins of hub revisions, with those of the models that it has yet to pin."""
+    config = task.config
+    models = _encoders(task, signature)
+    if config.base:
+        models["base"] = config.base
+    if config.reward and PREDICTOR not in config.pins and ":" in config.reward:
+        models["reward"] = reward_parts(config.reward)[1][-1]
+    pins = {key: value for key, value in config.pins.items() if key.endswith(REVISION)}
+    for role, name in models.items():
+        key = role + REVISION
+        if pins.get(key, "").startswith(f"{hub.address(name).root}@"):
+            continue
+        pins.pop(key, None)  # a copied config may have brought another repository's along
+        found = hub.revision_of(name) if "/" in name else None
+        if found:
+            pins[key] = found
+    return pins
 
 
 def _reward_digest(reward: str) -> str:

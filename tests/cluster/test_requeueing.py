@@ -48,14 +48,14 @@ def events(run):
 
 
 def test_a_preemption_a_crash_and_a_frozen_rank_change_nothing(slurm, start, tiny_shards, tmp_path):
-    container = f"PATH=/nowhere FAULTS='preempt@3 crash@7' exec {FAULTY} \"$@\""
-    run, job = start("run", container, "--nodes", 2)
+    container = f"PATH=/nowhere FAULTS='preempt@3 crash@7 freeze@10' exec {FAULTY} \"$@\""
+    run, job = start("run", container, "--nodes", 2, "execution.hang_seconds=10")
     spawn(*train_arguments(tiny_shards, tmp_path / "whole", *JOB, "trainer.devices=2"))
     wait_for(lambda: not queue(slurm), 600)
-    assert events(run) == ["requeued", "failed", "finished"], logs(run)
-    assert restarts(slurm, job) == 2 and "Resuming from step 3." in logs(run)
+    assert events(run) == ["requeued", "failed", "failed", "finished"], logs(run)
+    assert restarts(slurm, job) == 3 and "Resuming from step 3." in logs(run) and "frozen" in logs(run)
     assert_identical(run, Run(tmp_path / "whole"))
-    assert "2 time(s)" in cli("status", run.path)
+    assert "3 time(s)" in cli("status", run.path)
 
 
 def test_your_own_script_is_requeued_too(slurm, tiny_shards, tmp_path, monkeypatch):

@@ -114,7 +114,7 @@ def script(template: str, settings: Slurm, options: Mapping[str, object], **valu
 
     cpus = settings.cpus or (CORES_PER_GPU if settings.gpus else None)
     shared = {"partition": settings.partition, "account": settings.account, "cpus-per-task": cpus}
-    directives = [_directive(name, value) for name, value in {**options, **shared}.items() if value]
+    directives = [_directive(name, value) for name, value in {**shared, **options}.items() if value]
     scripts = jinja2.Environment(
         loader=jinja2.PackageLoader("scoresteer.launch.slurm", "scripts"),
         undefined=jinja2.StrictUndefined,

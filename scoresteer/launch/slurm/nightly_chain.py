@@ -6,8 +6,8 @@ from scoresteer.errors import UserError
 from scoresteer.launch.config import build_config
 from scoresteer.launch.keys import read_keys
 from scoresteer.launch.slurm import commands as slurm
-from scoresteer.launch.slurm import setup_lines
-from scoresteer.launch.slurm.submit import fetch
+from scoresteer.launch.slurm import resources, setup_lines
+from scoresteer.launch.slurm.rehearsal import rehearse, streams_from_hub
 from scoresteer.records import contents
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
@@ -27,7 +27,8 @@ def schedule(run: Run, at: str, search: bool) -> str:
     config = Config(**run.describe()["config"]) if run.exists() else build_config(read_keys(str(run.frozen)))
     if config.data and config.data.is_arrays:
         raise UserError(f"Nightly evaluation scores images, and {run.path} trains on arrays.")
-    fetch(config.with_value("evaluation.every", 1), run)  # so that the feature extractor is fetched too
+    scoring = config.with_value("evaluation.every", 1)  # so that the feature extractor is fetched too
+    sizes = rehearse(scoring, run, with_objective=False).sizes
     gpus = min(config.slurm.gpus or 0, 1) if config.nightly.gpus is None else config.nightly.gpus
     options = {
         "job-name": _job_name(run),
@@ -39,8 +40,13 @@ def schedule(run: Run, at: str, search: bool) -> str:
     }
     clear = ["scancel", "--me", "--state=PENDING", f"--name={_job_name(run)}"]
     queue = slurm.sbatch_command(run.nightly_script, "%j.log", f"--begin={at}")
-    values = {"run": run.path, "clear": clear, "queue": queue, "search": search}
-    script = slurm.script("nightly.sh.jinja", settings, options, **values)
+    offline = not streams_from_hub(config)
+    values = {"run": run.path, "clear": clear, "queue": queue, "search": search, "offline": offline}
+
+    def script_for(request: resources.Request) -> str:
+        return slurm.script("nightly.sh.jinja", settings, options | request.options(), **values)
+
+    script = resources.fitted(resources.for_night(config, gpus, sizes), settings, script_for)
     setup_lines.write_private(run.nightly_script, script)
     slurm.run_command(*clear)
     return slurm.sbatch(queue)

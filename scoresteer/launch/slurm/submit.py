@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from scoresteer import trusted
 from scoresteer.errors import UserError
@@ -15,13 +15,12 @@ from scoresteer.launch import sweeps
 from scoresteer.launch.keys import ConfigSource, Keys, Overrides, override_pairs, read_keys
 from scoresteer.launch.preflight import checked
 from scoresteer.launch.slurm import commands as slurm
-from scoresteer.launch.slurm import setup_lines
+from scoresteer.launch.slurm import resources, setup_lines
+from scoresteer.launch.slurm.rehearsal import rehearse, streams_from_hub
+from scoresteer.launch.slurm.resources import Request, Sizes
 from scoresteer.records.contents import RESTARTS_HEADER
 from scoresteer.records.run import Run
 from scoresteer.settings.config import Config
-
-if TYPE_CHECKING:
-    from scoresteer.models.assembly import Assembly
 
 SIGNAL_SLACK = 60  # SLURM may send its warning this many seconds early
 
@@ -50,8 +49,11 @@ def submit(
     if not isinstance(config, Mapping):
         keys = _with_setup(keys, os.fspath(config))
     runs = sweeps.expand(keys, folder, typed=[key for key, _ in override_pairs(overrides)])
-    script = _training_script(folder, runs)
-    return Submission(None if dry_run else _queue(folder, runs, script), list(runs), script)
+    _check_slurm_settings(runs)
+    if dry_run:
+        sizes = [Sizes(config.model.size.weights) for config in runs.values()]
+        return Submission(None, list(runs), _training_script(folder, runs, _needs(runs, sizes)))
+    return _queue(folder, runs)
 
 
 def _with_setup(keys: Keys, source: str) -> Keys:
@@ -77,7 +79,8 @@ def _seconds(limit: str) -> int:
     return int(days or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False))
 
 
-def _training_script(out: Path, runs: dict[Path, Config]) -> str:
+def _check_slurm_settings(runs: dict[Path, Config]) -> None:
+    """Refuse `slurm` settings under which the job could not train."""
     config = next(iter(runs.values()))
     settings = config.slurm
     per_node = _ranks_per_node(config)
@@ -87,7 +90,7 @@ def _training_script(out: Path, runs: dict[Path, Config]) -> str:
         )
     if settings.gpus and settings.gpus != per_node:
         raise UserError(f"trainer.devices={per_node}, but --gpus is {settings.gpus}. Make them agree.")
-    for_gpus = [line for line in settings.directives if re.match(r"--gres[= ].*gpu|--gpus|-G", line)]
+    for_gpus = resources.gpu_directives(settings)
     if for_gpus and not settings.gpus and config.trainer.devices == "auto":
         raise UserError(
             f"With {for_gpus[0]}, set trainer.devices to the GPUs per node; or use --gpus instead."
@@ -97,24 +100,47 @@ def _training_script(out: Path, runs: dict[Path, Config]) -> str:
             f"slurm.time={settings.time} leaves no time to train before the warning, which comes up to "
             f"{settings.warning + SIGNAL_SLACK} s before the end. Raise it, or lower slurm.warning."
         )
+    goes_offline = any(re.search(r"HF_HUB_OFFLINE=\W?(1|on|yes|true)", line, re.I) for line in settings.setup)
+    if goes_offline and any(map(streams_from_hub, runs.values())):
+        raise UserError(
+            "slurm.setup sets HF_HUB_OFFLINE, so the job could not read its hf:// shards. Leave that out, or "
+            "download the shards and give their folder."
+        )
     for member in runs.values():
         member.check_batch(settings.nodes * per_node)
+
+
+def _needs(runs: dict[Path, Config], sizes: list[Sizes]) -> Request:
+    """Return the largest of the runs' needs, since the members of an array share one request."""
+    needs = [
+        resources.for_training(config, _ranks_per_node(config), size)
+        for config, size in zip(runs.values(), sizes, strict=True)
+    ]
+    cores = max((need.cores for need in needs if need.cores), default=None)
+    return Request(cores, max((need.memory for need in needs if need.memory), default=None))
+
+
+def _training_script(out: Path, runs: dict[Path, Config], request: Request) -> str:
+    config = next(iter(runs.values()))
+    settings = config.slurm
     options = {
         "job-name": slurm.plain_name(out.name),
         "array": f"0-{len(runs) - 1}" if len(runs) > 1 else None,
         "nodes": settings.nodes,
-        "ntasks-per-node": per_node,
+        "ntasks-per-node": _ranks_per_node(config),
         "gpus-per-node": settings.gpus,
+        **request.options(),
         "time": settings.time,
         "signal": f"USR1@{settings.warning}",
         "requeue": True,
         "open-mode": "append",
     }
-    return slurm.script("train.sh.jinja", settings, options, runs=list(runs))
+    offline = not any(map(streams_from_hub, runs.values()))
+    return slurm.script("train.sh.jinja", settings, options, runs=list(runs), offline=offline)
 
 
-def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
-    """Check every run, fetch what it needs, freeze its config, and queue the script. Return the job's id."""
+def _queue(out: Path, runs: dict[Path, Config]) -> Submission:
+    """Check every run, fetch what it needs, freeze its config, and queue the job."""
     slurm.run_command("sbatch", "--version")
     script_path = Run(out).script
     log_name = "%A_%a.log" if len(runs) > 1 else "%j.log"
@@ -126,10 +152,15 @@ def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
     runs = {path: checked(config, Run(path)) for path, config in runs.items()}
     for path, config in runs.items():
         check_unchanged(Run(path), config)
+    sizes = []
     for path, config in runs.items():
-        assembly = fetch(config, Run(path))
-        check_unchanged(Run(path), config, assembly.data.info.fingerprint)
-        assembly.objective()  # its mistakes show before it queues
+        rehearsal = rehearse(config, Run(path), with_objective=True)
+        check_unchanged(Run(path), config, rehearsal.fingerprint)
+        sizes.append(rehearsal.sizes)
+        # The job is offline, and by its start the cache's newest revision may be one that is half there.
+        runs[path] = config.with_value("pins", config.pins | rehearsal.revisions)
+    settings = next(iter(runs.values())).slurm
+    script = resources.fitted(_needs(runs, sizes), settings, partial(_training_script, out, runs))
     for path, config in runs.items():
         write_text(Run(path).frozen, config.yaml())
         write_text(Run(path).restarts, RESTARTS_HEADER)
@@ -143,8 +174,20 @@ def _queue(out: Path, runs: dict[Path, Config], script: str) -> str:
             member = f"{job}_{index}" if len(runs) > 1 else job
             Run(path).update_status(state="submitted", job=member, submitted=member, error=None)
     finally:
+        _release(job)
+    return Submission(job, list(runs), script)
+
+
+def _release(job: str) -> None:
+    """Let a held job start. SLURM checks some limits only now, and would leave the job waiting for ever."""
+    try:
         slurm.run_command("scontrol", "release", job)
-    return job
+    except UserError as error:
+        slurm.run_command("scancel", job)
+        raise UserError(
+            f"SLURM cannot start the job, so it has been cancelled. Check --partition, --nodes, --gpus, "
+            f"--cpus and --time against `sinfo`. {error}"
+        ) from None
 
 
 def _check_idle(runs: list[Run]) -> None:
@@ -157,28 +200,3 @@ def _check_idle(runs: list[Run]) -> None:
             )
         if run.exists() and run.is_training():
             raise UserError(f"{run.path} is being trained right now. Stop that job, or wait for it to end.")
-
-
-def fetch(config: Config, run: Run) -> "Assembly":
-    """Download every weight but the reward's, as compute nodes are often offline.
-
-    It runs no reward and no objective, since it also serves runs whose config the user did not write.
-    """
-    from scoresteer.evaluation.features import load_features
-    from scoresteer.jobs.trainer import check_keys
-    from scoresteer.models.assembly import assemble
-    from scoresteer.models.loading import CPU
-    from scoresteer.networks.autoencoder import Autoencoder
-    from scoresteer.networks.text import TextEncoder
-
-    check_keys(config.trainer)
-    assembly = assemble(config, run)
-    evaluation = assembly.task.config.evaluation
-    assembly.task.sweep(assembly.model, evaluation)
-    if assembly.signature.autoencoder:
-        Autoencoder(assembly.signature.autoencoder)
-    if assembly.signature.text_encoder:
-        TextEncoder(assembly.signature.text_encoder)
-    if evaluation.every and evaluation.features != "classifier":
-        load_features(evaluation.features, evaluation.weights, None, CPU)
-    return assembly
