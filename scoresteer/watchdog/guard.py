@@ -73,7 +73,7 @@ class Guard:
         elif "child" in message:
             with suppress(psutil.Error):
                 self.vitals.children.append(Child(psutil.Process(message["child"]), message["rank"]))
-        elif self.control.descriptors:
+        elif "key" in message:
             connection = socket.socket(fileno=self.control.descriptors.pop())
             resource.setrlimit(
                 resource.RLIMIT_NOFILE, message["files"]
