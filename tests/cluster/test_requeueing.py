@@ -53,7 +53,7 @@ def test_a_preemption_a_crash_and_a_frozen_rank_change_nothing(slurm, start, tin
     spawn(*train_arguments(tiny_shards, tmp_path / "whole", *JOB, "trainer.devices=2"))
     wait_for(lambda: not queue(slurm), 600)
     assert events(run) == ["requeued", "failed", "failed", "finished"], logs(run)
-    assert restarts(slurm, job) == 3 and "Resuming from step 3." in logs(run) and "frozen" in logs(run)
+    assert restarts(slurm, job) == 3 and "SIGTERM, and saved" in logs(run) and "stayed frozen" in logs(run)
     assert_identical(run, Run(tmp_path / "whole"))
     assert "3 time(s)" in cli("status", run.path)
 

@@ -86,10 +86,11 @@ def ending_of(job: str) -> Literal["timed out", "preempted", "other"] | None:
     return None if fields[1] == "N/A" else "preempted"
 
 
-def requeue(job: str, has_ended: bool) -> None:
-    """Put the job back in the queue. With `Incomplete`, SLURM leaves one that was cancelled just now."""
-    options = [] if has_ended else ["Incomplete"]
-    run_command("scontrol", "requeue", *options, job)
+def requeue(job: str) -> None:
+    """Put the job back in the queue, unless it has been cancelled or requeued already."""
+    run_command("scontrol", "requeue", "Incomplete", job)
+    if ending_of(job) == "timed out":  # `Incomplete` passes over that too
+        run_command("scontrol", "requeue", job)
 
 
 def first_host(hosts: str) -> str:

@@ -67,6 +67,6 @@ def requeue_if_due(run: Run, stop: signals.Stopped) -> None:
         ending = slurm.ending_of(job)
         if ending in ("timed out", "preempted") or (ending is None and _is_warning(stop)):
             log.info("Requeueing job %s.", job)
-            slurm.requeue(job, has_ended=ending == "timed out")
+            slurm.requeue(job)
     except UserError as error:
         log.warning("Job %s is not requeued from here, so its script has to do that: %s", job, error)

@@ -29,14 +29,30 @@ count_failure() {
   note failed "$1" || give_up "Failures cannot be counted, as $restarts cannot be written. $1"
 }
 
-# requeue CAUSE [Incomplete]: with Incomplete, SLURM leaves alone a job that is already cancelled or requeued.
+# Set `state`, `reason`, and `preempted` if SLURM has begun to preempt the job.
+ask_slurm() {
+  read -r state preempted reason < <(
+    SLURM_TIME_FORMAT=standard squeue --noheader --jobs="$job" --Format=State,PreemptTime,Reason
+  ) || return
+  [ "$preempted" != N/A ] || preempted=
+}
+
+# `Incomplete` passes over a job that is cancelled or requeued already, but also over one that timed out.
+try_requeue() {
+  scontrol requeue Incomplete "$job" || return
+  ask_slurm
+  [ "$reason" != TimeLimit ] || scontrol requeue "$job"
+}
+
+# patiently COMMAND: the controller may be busy.
+patiently() {
+  "$1" || { sleep 2; "$1"; } || { sleep 10; "$1"; }
+}
+
+# requeue CAUSE
 requeue() {
   echo "Requeueing job $job. $1" >&2
-  for pause in 0 2 10; do  # the controller may be busy
-    sleep "$pause"
-    scontrol requeue "${@:2}" "$job" && return
-  done
-  give_up "SLURM would not requeue the job. $1"
+  patiently try_requeue || give_up "SLURM would not requeue the job. $1"
 }
 
 # SLURM itself requeues a job that loses a node, so that is counted when the job starts again.
@@ -52,11 +68,8 @@ trap 'terminated=yes' TERM
 "${train[@]}" &
 wait $!
 status=$?
-
-read -r state preempted reason < <(
-  SLURM_TIME_FORMAT=standard squeue --noheader --jobs="$job" --Format=State,PreemptTime,Reason
-)
-case $preempted in [0-9]*) ;; *) preempted= ;; esac
+trap '' TERM  # SLURM signals each of the job's processes in turn, and must not cut the commands below short
+patiently ask_slurm
 
 if [ "$reason" = TimeLimit ]; then
   cause="The time limit came before the save was done. Raise slurm.warning."
@@ -87,14 +100,14 @@ elif [ "$verdict" = refused ]; then
   give_up "This error would only repeat: $cause"
 elif [ -n "$preempted" ]; then  # SLURM does not requeue a job that exits within its grace time
   note requeued "The job was preempted."
-  requeue "The job was preempted." Incomplete
+  requeue "The job was preempted."
 elif [ "$verdict" = warned ]; then
   note requeued "$cause"
-  requeue "$cause" Incomplete
+  requeue "$cause"
 elif [ "$verdict" = stopped ]; then
   note stopped ""
 else
   count_failure "$cause"
-  requeue "$cause" Incomplete
+  requeue "$cause"
 fi
 exit "$status"
