@@ -35,7 +35,8 @@ def crash():
 
 
 def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
+    while True:  # the watchdog wakes a rank to get its stack
+        os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def strike(name, step):
