@@ -34,6 +34,11 @@ def read_restarts(run: Run, job: str | None) -> Restarts:
     lines = contents.read(run.restarts).decode(errors="replace").split("\n")
     rows = [line.split("\t") for line in lines]
     events = [Event(*row) for row in rows if len(row) == len(Event._fields) and row[1] == job]
-    requeues = [event for event in events if event.event in ("requeued", "failed")]
+    requeues = [
+        event
+        for number, event in enumerate(events, 1)
+        # Whether SLURM requeued a job that it stopped shows only when that starts again.
+        if event.event in ("requeued", "failed") or (event.event == "stopped" and number < len(events))
+    ]
     has_given_up = bool(events) and events[-1].event == "gave-up"
     return Restarts(requeues, events[-1] if has_given_up else None)

@@ -90,6 +90,22 @@ def test_an_objective_that_reads_its_weights_can_be_submitted(tiny_shards, tmp_p
     submit(tiny_shards, tmp_path / "run", *QUICK, HELD, f"task={tmp_path}/own.py:Own")
 
 
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize(("task", "keys"), [("classifier", []), ("ddpo", ["reward=jpeg"]), ("lora", [])])
+def test_a_task_with_a_base_can_be_submitted(tiny_run, tmp_path, task, keys):
+    cli(
+        "submit",
+        task,
+        "--out",
+        tmp_path,
+        f"base={tiny_run.path}",
+        "evaluation.features=classifier",
+        *keys,
+        HELD,
+    )
+    assert Run(tmp_path).read_status()["state"] == "submitted"
+
+
 def test_shards_on_the_hub_keep_its_client_online():
     assert "HF_HUB_OFFLINE=1" in dry_run()
     assert "HF_HUB_OFFLINE" not in dry_run("data.path=hf://datasets/someone/shards")

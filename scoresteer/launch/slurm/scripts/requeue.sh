@@ -80,10 +80,10 @@ if [ "$reason" = TimeLimit ]; then
 fi
 
 if [ -n "$terminated" ] || [ "$state" = COMPLETING ]; then  # someone else is ending or requeueing the job
-  [ -n "$preempted" ] && note requeued "The job was preempted."
+  [ -n "$preempted" ] && note stopped "The job was preempted."
   [ "$state" = RUNNING ] && scancel --signal=TERM "$job"  # only this shell had the signal
   wait
-  [ -z "$preempted" ] && grep -qsE "^(stopped|warned|finished)" "$SCORESTEER_VERDICT" && note stopped ""
+  [ -z "$preempted" ] && grep -qsE "^(stopped|warned|finished)" "$SCORESTEER_VERDICT" && note stopped "The job was stopped by a signal."
   exit "$status"
 fi
 
@@ -105,7 +105,7 @@ elif [ "$verdict" = warned ]; then
   note requeued "$cause"
   requeue "$cause"
 elif [ "$verdict" = stopped ]; then
-  note stopped ""
+  note stopped "The job was stopped by a signal."
 else
   count_failure "$cause"
   requeue "$cause"
