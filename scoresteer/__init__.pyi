@@ -20,6 +20,7 @@ from .jobs.evaluation import evaluate as evaluate
 from .jobs.export import export as export
 from .jobs.sampling import write_samples as write_samples
 from .jobs.scoring import score as score
+from .launch.doctor.examination import doctor as doctor
 from .launch.nightly import nightly as nightly
 from .launch.nightly import schedule_nightly as schedule_nightly
 from .launch.processes import distributed as distributed

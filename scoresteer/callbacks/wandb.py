@@ -34,7 +34,7 @@ def harmless(doing: str) -> Iterator[None]:
         _reported.add(doing)
 
 
-def _server_answers() -> bool:
+def server_answers() -> bool:
     try:
         _ = wandb.Api(timeout=int(PATIENCE)).default_entity  # the smallest query that needs the login
     except Exception:
@@ -61,7 +61,7 @@ class Mirror(WandbLogger):
     def alert(self, title: str, text: str) -> bool:
         """Send an alert, and return whether it went to a server that answers. Offline it is only recorded."""
         # W&B retries an alert for hours, and no timeout lets the job finish meanwhile.
-        if self.is_online() and not _server_answers():
+        if self.is_online() and not server_answers():
             log.warning("W&B cannot be reached, so the alert %r was not sent.", title)
             return False
         with harmless("sending an alert"):
@@ -74,7 +74,7 @@ def _watch_connection(run: Run, ended: threading.Event) -> None:
     """Log each loss and return of the connection: W&B's helper process retries without a word."""
     connected = True
     while not ended.wait(HEARTBEAT):
-        answers = _server_answers()
+        answers = server_answers()
         if ended.is_set():
             return
         if connected and not answers:
@@ -116,7 +116,7 @@ def _finish(experiment: wandb.Run, run: Run, failed: bool) -> None:
         wandb.teardown()  # or it would run at exit, where its errors cannot be caught
 
 
-def _modes(settings: Wandb) -> list[Literal["online", "offline", "disabled"]]:
+def modes(settings: Wandb) -> list[Literal["online", "offline", "disabled"]]:
     """Return the modes to try, in order."""
     asked = os.environ.get("WANDB_MODE", "online")
     if asked == "disabled":
@@ -135,7 +135,7 @@ def _start(run: Run, settings: Wandb, job: str) -> wandb.Run | None:
     identity = run.update_identity()  # a copied run gets its own id here, if training has not given it one
     name = settings.name or run.path.name
     suffix = "" if job == "train" else f"-{job}"
-    for mode in _modes(settings):
+    for mode in modes(settings):
         with harmless(f"starting {mode}"):
             experiment = wandb.init(
                 **settings.model_dump(include={"project", "entity", "tags"}),

@@ -19,6 +19,8 @@ from scoresteer.networks.modes import evaluating
 from scoresteer.networks.weights import digest
 from scoresteer.pixels import from_pixels, to_pixels
 
+DINOV2 = "facebook/dinov2-large"
+
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
@@ -116,7 +118,7 @@ class DINOv2(Features):
 
     def __init__(self, weights: str | None = None) -> None:
         super().__init__()
-        source = weights or "facebook/dinov2-large"
+        source = weights or DINOV2
         loader = require("transformers", "pretrained").AutoModel
         try:
             self.network = loader.from_pretrained(

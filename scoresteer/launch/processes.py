@@ -18,7 +18,7 @@ from scoresteer.errors import UserError
 from scoresteer.host import Layout, cores
 from scoresteer.jobs.failures import LOST_RANK
 from scoresteer.launch.rendezvous import process_group
-from scoresteer.launch.slurm.commands import first_host, granted_gpus
+from scoresteer.launch.slurm.commands import granted_gpus, host_names
 from scoresteer.launch.startup import heavy_imports
 from scoresteer.settings.job import Trainer
 from scoresteer.signals import STOPS, Stopped
@@ -70,7 +70,7 @@ def joined(settings: Trainer, is_command: bool = True) -> Iterator[Layout]:
     """
     started_by = launcher()
     if started_by == "srun":
-        _adopt_srun()
+        adopt_srun()
     if started_by:
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
         nodes = int(os.environ["WORLD_SIZE"]) // per_node
@@ -88,7 +88,7 @@ def joined(settings: Trainer, is_command: bool = True) -> Iterator[Layout]:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
             threading.Thread(target=_follow_parent, daemon=True).start()
         with heavy_imports(is_command):
-            device = _device(settings, per_node)
+            device = rank_device(settings, per_node)
         if is_command:
             _tune_process(device, nodes * per_node)
         layout = Layout(nodes, per_node, device)
@@ -130,7 +130,7 @@ def _gpus(settings: Trainer) -> int:
     return 0 if settings.accelerator == "cpu" else torch.cuda.device_count()
 
 
-def _device(settings: Trainer, per_node: int) -> "torch.device":
+def rank_device(settings: Trainer, per_node: int) -> "torch.device":
     gpus = _gpus(settings)
     import torch
 
@@ -178,7 +178,7 @@ def _srun_tasks() -> int:
     return 1 if typed else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
 
 
-def _adopt_srun() -> None:
+def adopt_srun() -> None:
     """Set torchrun's variables from srun's."""
     env = os.environ
     nodes = int(env["SLURM_STEP_NUM_NODES"])
@@ -191,7 +191,7 @@ def _adopt_srun() -> None:
     env.setdefault(
         "MASTER_PORT", str(15000 + (int(env["SLURM_JOB_ID"]) * 17 + int(env["SLURM_STEP_ID"])) % 15000)
     )
-    env.setdefault("MASTER_ADDR", first_host(env["SLURM_STEP_NODELIST"]))
+    env.setdefault("MASTER_ADDR", host_names(env["SLURM_STEP_NODELIST"])[0])
 
 
 def _start_ranks(count: int) -> list[subprocess.Popen[bytes]]:

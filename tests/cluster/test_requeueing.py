@@ -11,7 +11,7 @@ import pytest
 
 import scoresteer as ss
 from scoresteer.errors import would_repeat
-from scoresteer.launch.slurm.commands import first_host
+from scoresteer.launch.slurm.commands import host_names
 from scoresteer.records.run import Run
 from tests.cluster.test_slurm import logs, queue, submit
 from tests.support import assert_identical, cli, spawn, train_arguments, wait_for
@@ -111,8 +111,8 @@ def test_a_job_that_is_cancelled_while_it_saves_stays_cancelled(slurm, start):
 
 
 @pytest.mark.parametrize("hosts", ["a", "a,b", "gpu[07-09,12],big1", "r[2,4]n[01-03]", "b-1.x,c[1-2]"])
-def test_the_first_host_is_scontrols(slurm, hosts):
-    assert first_host(hosts) == slurm("scontrol", "show", "hostnames", hosts).split()[0]
+def test_host_names_are_scontrols(slurm, hosts):
+    assert host_names(hosts) == slurm("scontrol", "show", "hostnames", hosts).split()
 
 
 def test_only_errors_of_the_job_itself_would_repeat():

@@ -17,6 +17,7 @@ with heavy_imports():
     from scoresteer.launch import processes
     from scoresteer.launch.cli import (
         dashboard,
+        doctor,
         evaluate,
         export,
         nightly,
@@ -48,6 +49,7 @@ for command in (
     submit.submit,
     nightly.nightly,
     status.status,
+    doctor.doctor,
     trust.trust,
     dashboard.dashboard,
 ):

@@ -26,6 +26,9 @@ def submit(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the script, and do nothing else.")
     ] = False,
+    doctor: Annotated[
+        bool, typer.Option("--doctor", help="Do not train: check the nodes that the job would get.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Train under SLURM, through preemptions and time limits. KEY=[A,B] makes a job array."""
@@ -43,9 +46,13 @@ def submit(
         *(overrides or ()),
         *((f"slurm.{key}", value) for key, value in resources.items() if value is not None),
     ]
-    submission = job.submit(config, out, keys, dry_run=dry_run)
+    submission = job.submit(config, out, keys, dry_run=dry_run, doctor=doctor)
     if dry_run:
         print(submission.script, end="")
+    elif doctor and json:
+        print(jsonlib.dumps({"job": submission.job, "report": str(submission.report)}))
+    elif doctor:
+        print(f"Submitted job {submission.job}, which checks its nodes. It reports in {submission.report}.")
     elif json:
         print(jsonlib.dumps({"job": submission.job, "runs": [str(path) for path in submission.runs]}))
     else:

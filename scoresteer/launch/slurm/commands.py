@@ -1,5 +1,6 @@
 """Talking to SLURM, and writing scripts in which users' values stay data."""
 
+import itertools
 import os
 import re
 import shlex
@@ -93,9 +94,23 @@ def requeue(job: str) -> None:
         run_command("scontrol", "requeue", job)
 
 
-def first_host(hosts: str) -> str:
-    """Return the first name of a list such as `gpu[07-09,12],big1`. A container has no `scontrol` to ask."""
-    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+def host_names(hosts: str) -> list[str]:
+    """Return the names in a list such as `gpu[07-09,12],big1`. A container has no `scontrol` to ask."""
+    names: list[str] = []
+    for pattern in re.findall(r"(?:\[.*?]|[^,])+", hosts):
+        parts = re.split(r"\[(.*?)]", pattern)  # every second one stood in brackets
+        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
+        names += map("".join, itertools.product(*choices))
+    return names
+
+
+def _numbers(ranges: str) -> list[str]:
+    """Return the numbers of `07-09,12`, with their leading zeros."""
+    numbers = []
+    for span in ranges.split(","):
+        first, _, last = span.partition("-")
+        numbers += [str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1)]
+    return numbers
 
 
 def granted_gpus() -> bool:

@@ -15,7 +15,7 @@ from scoresteer.launch import sweeps
 from scoresteer.launch.keys import ConfigSource, Keys, Overrides, override_pairs, read_keys
 from scoresteer.launch.preflight import checked
 from scoresteer.launch.slurm import commands as slurm
-from scoresteer.launch.slurm import resources, setup_lines
+from scoresteer.launch.slurm import doctor_job, resources, setup_lines
 from scoresteer.launch.slurm.rehearsal import rehearse, streams_from_hub
 from scoresteer.launch.slurm.resources import Request, Sizes
 from scoresteer.records.contents import RESTARTS_HEADER
@@ -30,10 +30,16 @@ class Submission:
     job: str | None  # SLURM's id, or None after a dry run
     runs: list[Path]  # one folder, or one for each member of a sweep
     script: str = field(repr=False)  # it holds the setup lines
+    report: Path | None = None  # the log of a job that runs `doctor`
 
 
 def submit(
-    config: ConfigSource, out: str | os.PathLike[str], overrides: Overrides = (), *, dry_run: bool = False
+    config: ConfigSource,
+    out: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    dry_run: bool = False,
+    doctor: bool = False,
 ) -> Submission:
     """Train under SLURM, through preemptions and time limits.
 
@@ -43,6 +49,8 @@ def submit(
         overrides: Values by dotted key, as for `ss.train`. The resources are the keys of `slurm`, such as
             `slurm.gpus`. A list of values makes a job array, with one run for each.
         dry_run: Return the script, and do nothing else.
+        doctor: In place of training, queue `ss.doctor` with the same resources and setup lines. It changes
+            no run, and reports in the current folder.
     """
     folder = Path(out).expanduser().absolute()
     keys = read_keys(config, overrides)
@@ -50,10 +58,25 @@ def submit(
         keys = _with_setup(keys, os.fspath(config))
     runs = sweeps.expand(keys, folder, typed=[key for key, _ in override_pairs(overrides)])
     _check_slurm_settings(runs)
+    if doctor:
+        return _submit_doctor(folder, runs, dry_run)
     if dry_run:
-        sizes = [Sizes(config.model.size.weights) for config in runs.values()]
-        return Submission(None, list(runs), _training_script(folder, runs, _needs(runs, sizes)))
+        return Submission(None, list(runs), _training_script(folder, runs, _estimated_needs(runs)))
     return _queue(folder, runs)
+
+
+def _submit_doctor(out: Path, runs: dict[Path, Config], dry_run: bool) -> Submission:
+    config = next(iter(runs.values()))
+    needs = _estimated_needs(runs)
+
+    def script_for(request: Request) -> str:
+        return doctor_job.script(out, config, _allocation(config, request))
+
+    if dry_run:
+        return Submission(None, [], script_for(needs))
+    script = resources.fitted(needs, config.slurm, script_for)
+    job, report = doctor_job.queue(config, script)
+    return Submission(job, [], script, report)
 
 
 def _with_setup(keys: Keys, source: str) -> Keys:
@@ -120,16 +143,28 @@ def _needs(runs: dict[Path, Config], sizes: list[Sizes]) -> Request:
     return Request(cores, max((need.memory for need in needs if need.memory), default=None))
 
 
+def _estimated_needs(runs: dict[Path, Config]) -> Request:
+    """Return the needs by the configs alone, without opening a model or the data."""
+    return _needs(runs, [Sizes(config.model.size.weights) for config in runs.values()])
+
+
+def _allocation(config: Config, request: Request) -> dict[str, object]:
+    """Return sbatch's options for the job's nodes, and what it takes of each."""
+    return {
+        "nodes": config.slurm.nodes,
+        "ntasks-per-node": _ranks_per_node(config),
+        "gpus-per-node": config.slurm.gpus,
+        **request.options(),
+    }
+
+
 def _training_script(out: Path, runs: dict[Path, Config], request: Request) -> str:
     config = next(iter(runs.values()))
     settings = config.slurm
     options = {
         "job-name": slurm.plain_name(out.name),
         "array": f"0-{len(runs) - 1}" if len(runs) > 1 else None,
-        "nodes": settings.nodes,
-        "ntasks-per-node": _ranks_per_node(config),
-        "gpus-per-node": settings.gpus,
-        **request.options(),
+        **_allocation(config, request),
         "time": settings.time,
         "signal": f"USR1@{settings.warning}",
         "requeue": True,

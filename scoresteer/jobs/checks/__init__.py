@@ -1,0 +1,1 @@
+"""The checks of `doctor`. Each returns an `Outcome`, or raises what training would have raised."""
