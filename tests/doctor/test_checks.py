@@ -81,6 +81,18 @@ def test_gpus_that_were_asked_for_must_work(check, monkeypatch):
     assert_found(check("driver", accelerator="auto"), "fault", "GPUs were asked for")
 
 
+def test_a_gpu_that_is_busy_old_or_unknown_to_torch(check, monkeypatch):
+    monkeypatch.setattr(Worker, "devices", [torch.device("meta")])  # no kernel of it gives a number
+    assert_found(check("driver"), "fault", "meta: RuntimeError", "nvidia-smi")
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "V100")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1e9, 32e9))
+    assert_found(driver.check_gpu(OTHER), "note", "Other processes")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (31e9, 32e9))
+    monkeypatch.setenv("SCORESTEER_BF16", "0")
+    assert_found(driver.check_gpu(OTHER), "note", "V100 has no bfloat16")
+
+
 class Faulty(TorchDispatchMode):
     """A chip that multiplies what some kernels return."""
 
@@ -167,9 +179,10 @@ def refusing(number):
     return refuse
 
 
-def test_locks_that_keep_nobody_out(check, monkeypatch):
+def test_locks_that_keep_nobody_out(check, tmp_path, monkeypatch):
     monkeypatch.setattr(Run, "locked", lambda run, job: nullcontext())
     assert_found(check("locks"), "fault", "does not keep a second job out", "localflock")
+    assert_found(folder.check_sharing(tmp_path / "s"), "fault", "does not keep this rank out")
 
 
 def test_no_hard_links(check, monkeypatch):

@@ -18,7 +18,7 @@ BLOCK = 2**22
 MOST_WRITTEN = 2**28
 WRITING_SECONDS = 3.0
 SLOW_WRITES = 5e7  # bytes per second
-VISIBLE_SECONDS = 10.0  # a network file system may take a while to show another node's file
+VISIBLE_SECONDS = 3.0  # a network file system may take a while to show another node's file
 
 
 def check_space(scratch: Path) -> Outcome:
