@@ -76,7 +76,7 @@ def evaluate(
     result.
 
     Args:
-        model: A run, checkpoint file, export, diffusers folder or hub id; or a `Denoiser`.
+        model: A run, checkpoint, export, diffusers folder or hub id; or a `Denoiser`.
         data: The real images: shards, or their DataModule. By default, those that the run trained on.
         out: A folder for the results and the report. By default a run's own, and for other models none.
         scales: The guidance scales to try.

@@ -37,7 +37,7 @@ def export(
     """Write a run's EMA weights as safetensors, with a model card.
 
     Args:
-        run: A run, or one of its checkpoint files.
+        run: A run, or one of its checkpoints.
         out: A new or empty folder.
         step: The run's checkpoint. By default it is the newest that shows no reward hacking.
         ema: The length of the EMA. By default it is the config's `ema.length`.

@@ -95,7 +95,7 @@ def write_samples(
     condition takes one value or k of them, and sample i gets the (i mod k)-th.
 
     Args:
-        model: A run, a checkpoint file, an export, a diffusers folder or hub id, or a `Denoiser`.
+        model: A run, a checkpoint, an export, a diffusers folder or hub id, or a `Denoiser`.
         out: The folder that gets images/, sheet.png and samples.json. It must hold no earlier samples.
         n: Samples to draw; 64 by default.
         label: Class names or indices. By default all classes, in their shares of the data.

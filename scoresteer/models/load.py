@@ -49,7 +49,7 @@ def load(
     """Return a frozen model with its EMA weights: a `Denoiser`, or the guide that a run trained.
 
     Args:
-        name: A run, a checkpoint file, an export, a diffusers folder or a hub id.
+        name: A run, a checkpoint, an export, a diffusers folder or a hub id.
         step: A run's checkpoint. By default it is the newest that shows no reward hacking.
         device: By default a GPU if there is one.
         ema: The length of the EMA. By default it is the config's `ema.length`.

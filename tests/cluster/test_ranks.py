@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import scoresteer as ss
-from scoresteer.files import cache_dir
+from scoresteer.files import cache_dir, remove
 from scoresteer.records.run import Run
 from tests.cluster.soak import all_faults, soak
 from tests.support import (
@@ -39,7 +39,7 @@ def assert_same_job(run, one):
 def rewound(run, step):
     for later, path in run.checkpoints().items():
         if later > step:
-            path.unlink()
+            remove(path)
     return run
 
 

@@ -10,7 +10,7 @@ from scoresteer.launch.startup import heavy_imports
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run, or one checkpoint file.")],
+    run: Annotated[Path, typer.Argument(help="A run, or one of its checkpoints.")],
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
     step: Step = None,
     ema: Ema = None,

@@ -26,7 +26,7 @@ Overrides = Annotated[
 RunOut = Annotated[Path, typer.Option(help="The run's folder.")]
 Runs = Annotated[list[Path], typer.Argument(help="Runs, or the folder of a sweep.")]
 ModelName = Annotated[
-    str, typer.Argument(help="A run, a checkpoint file, an export, a diffusers folder or hub id.")
+    str, typer.Argument(help="A run, a checkpoint, an export, a diffusers folder or hub id.")
 ]
 Step = Annotated[int | None, typer.Option(help="The run's checkpoint to use; by default its newest.")]
 Devices = Annotated[
