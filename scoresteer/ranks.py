@@ -20,7 +20,7 @@ PATIENCE = timedelta(hours=6)  # rank 0 may be indexing terabytes; a rank that h
 
 # A process may leave one world and join another. The references are weak so that `destroy_process_group` ends
 # the group's threads, which could otherwise abort the process while Python exits.
-_hosts_by_world: weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[dist.ProcessGroup]]
+_hosts_by_world: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, weakref.ref[dist.ProcessGroup]]]
 _hosts_by_world = weakref.WeakKeyDictionary()
 
 
@@ -32,17 +32,15 @@ def count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def host_group() -> dist.ProcessGroup:
-    """Return a new process group on the CPUs. Every rank must call it."""
-    return cast("dist.ProcessGroup", dist.new_group(backend="gloo", timeout=PATIENCE))
+def host_group(thread: str = "main") -> dist.ProcessGroup:
+    """Return the named thread's process group on the CPUs. Using it never waits for an accelerator's queue.
 
-
-def _hosts() -> dist.ProcessGroup:
-    """Return a process group on the CPUs. Using it never waits for an accelerator's queue."""
-    world = cast("dist.ProcessGroup", dist.group.WORLD)
-    if world not in _hosts_by_world:
-        _hosts_by_world[world] = weakref.ref(host_group())
-    return cast("dist.ProcessGroup", _hosts_by_world[world]())
+    Every rank must make the first call for a name, from its main thread.
+    """
+    groups = _hosts_by_world.setdefault(cast("dist.ProcessGroup", dist.group.WORLD), {})
+    if thread not in groups:
+        groups[thread] = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
+    return cast("dist.ProcessGroup", groups[thread]())
 
 
 def reduce(values: Tensor) -> Tensor:
@@ -50,7 +48,7 @@ def reduce(values: Tensor) -> Tensor:
     values = values.to("cpu", copy=True)
     if count() > 1:
         with waiting():
-            dist.all_reduce(values, group=_hosts())
+            dist.all_reduce(values, group=host_group())
     return values
 
 
@@ -66,7 +64,7 @@ def maximum(values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """
     if count() == 1:
         return values
-    group = group or _hosts()
+    group = group or host_group()
     rows = _rows_on_first(values, group)
     largest = rows.amax(0) if rank() == 0 else values.clone()
     with waiting():
@@ -76,7 +74,7 @@ def maximum(values: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 
 def start_most(values: Tensor) -> Callable[[], Tensor]:
     """Start to find the maximum over several ranks, and return the function that waits for it."""
-    work = dist.all_reduce(values, dist.ReduceOp.MAX, _hosts(), async_op=True)
+    work = dist.all_reduce(values, dist.ReduceOp.MAX, host_group(), async_op=True)
 
     def read() -> Tensor:
         with waiting():
@@ -94,7 +92,7 @@ def gather(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """
     if count() == 1:
         return [value]
-    group = group or _hosts()
+    group = group or host_group()
     data = bytearray(pickle.dumps(value))
     longest = int(maximum(torch.tensor(len(data)), group))
     data.extend(bytes(longest - len(data)))  # unpickling ignores what follows the end
@@ -131,7 +129,7 @@ def first(function: Callable[[], T]) -> T:
         except Exception as error:
             outcome[1] = error
     with waiting():
-        dist.broadcast_object_list(outcome, src=0, group=_hosts())
+        dist.broadcast_object_list(outcome, src=0, group=host_group())
     result, failure = outcome
     if failure is not None:
         raise failure

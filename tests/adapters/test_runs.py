@@ -106,6 +106,7 @@ def test_submit_and_nightly_take_an_adapter(runs, tmp_path):
 
 
 def test_a_base_that_takes_no_link_is_copied(run_copy, tiny_shards, tmp_path):
+    remove(run_copy.path / "adapted")  # other tests adapt the original
     (run_copy.path / "adapted").touch()
     run = adapt("adapter", run_copy.checkpoint(12), tmp_path / "run", f"data.path={tiny_shards}")
     shutil.rmtree(run_copy.checkpoint(12).parent)

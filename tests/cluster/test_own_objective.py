@@ -4,12 +4,11 @@ import json
 import shutil
 
 import pytest
-import torch
 
 from scoresteer.records.run import Run
 from tests.cluster.test_slurm import logs, queue, submit
-from tests.support import train, wait_for
-from tests.training.test_own_objective import EXAMPLE, JOB, state
+from tests.support import assert_equal_to_rounding, train, wait_for
+from tests.training.test_own_objective import EXAMPLE, JOB
 
 pytestmark = pytest.mark.xdist_group("slurm")
 
@@ -30,4 +29,4 @@ def test_a_job_runs_the_code_as_it_was_submitted(slurm, tiny_shards, tmp_path):
     assert "NumNodes=2" in slurm("scontrol", "show", "job", job)
     assert (run.path / "objective.py").read_bytes() == EXAMPLE.read_bytes()
     here = train(tiny_shards, tmp_path / "here", *JOB)
-    torch.testing.assert_close(state(run), state(here), rtol=1e-3, atol=1e-4)
+    assert_equal_to_rounding(run, here)

@@ -32,7 +32,7 @@ blocking = []
 
 def count(name, collective):
     def counted(*arguments, **options):
-        if ranks._hosts() in [*options.values(), *arguments[2:]] and not options.get("async_op"):
+        if ranks.host_group() in [*options.values(), *arguments[2:]] and not options.get("async_op"):
             blocking.append(name)
         return collective(*arguments, **options)
     return counted

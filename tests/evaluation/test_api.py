@@ -150,8 +150,8 @@ store, rank = sys.argv[1], int(sys.argv[2])
 for turn in range(2):
     dist.init_process_group("gloo", init_method=f"file://{store}{turn}", rank=rank, world_size=2)
     assert ranks.most(rank) == 1
-    group = weakref.ref(ranks._hosts())
-    assert group() is ranks._hosts()
+    group = weakref.ref(ranks.host_group())
+    assert group() is ranks.host_group()
     dist.destroy_process_group()
     assert group() is None
 """

@@ -141,7 +141,7 @@ def test_ddpo_replays_every_accumulated_batch():
     drawn = []
     module = tuner(ss.DDPO, lambda x: drawn.append(len(x)) or x[:, 0])
     visited, visit = [], module.visit
-    module.visit = lambda paths, *others: visited.append(paths) or visit(paths, *others)
+    module.visit = lambda paths, *others, **keys: visited.append(paths) or visit(paths, *others, **keys)
     module.deviation.fill_(1.0)
     fit(module, 1, 16, accumulate_grad_batches=2)
     assert drawn == [8, 8] and [paths is visited[0] for paths in visited] == [True, False] * 3

@@ -14,7 +14,7 @@ from scoresteer.jobs.resume import check_unchanged
 from scoresteer.launch.config import build_config
 from scoresteer.launch.keys import read_keys
 from scoresteer.records.run import Run
-from tests.support import assert_identical, cli, curve, during_step, files_of, train
+from tests.support import assert_identical, cli, curve, during_step, files_of, train, wait_for
 
 NAMES = [
     "report.html",
@@ -127,6 +127,7 @@ def test_a_renamed_run_is_not_requeued_under_its_old_name(tiny_shards, tmp_path,
 
 def test_a_run_moved_to_another_disk_stops_and_resumes_there(tiny_shards, tiny_run, tmp_path):
     def move():
+        wait_for(lambda: Run(tmp_path / "old").describe().get("has_saved"))  # the save is in the background
         shutil.copytree(tmp_path / "old", tmp_path / "new")
         shutil.rmtree(tmp_path / "old")
 

@@ -25,7 +25,7 @@ class Writer:
 
     def __init__(self) -> None:
         self._snapshot = Snapshot()
-        self._group = ranks.host_group() if ranks.count() > 1 else None  # the threads' own
+        self._group = ranks.host_group("writer") if ranks.count() > 1 else None
         self._outcome: Future[None] = Future()
         self._outcome.set_result(None)
 
