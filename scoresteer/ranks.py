@@ -39,7 +39,8 @@ def host_group(thread: str = "main") -> dist.ProcessGroup:
     """
     groups = _hosts_by_world.setdefault(cast("dist.ProcessGroup", dist.group.WORLD), {})
     if thread not in groups:
-        groups[thread] = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
+        group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        groups[thread] = weakref.ref(cast("dist.ProcessGroup", group))
     return cast("dist.ProcessGroup", groups[thread]())
 
 

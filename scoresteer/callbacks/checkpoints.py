@@ -36,6 +36,18 @@ def optimizer_state(trainer: Trainer, module: Objective) -> dict[str, Tensor]:
     return {f"{name}:{key}": value for name, p in named.items() for key, value in state.get(p, {}).items()}
 
 
+def training_tensors(trainer: Trainer, module: Objective) -> CheckpointData:
+    """Return the tensors of a checkpoint, as far as this rank holds them."""
+    ema = module.ema
+    return {
+        "weights": trained_state(module.model),
+        "optimizer": optimizer_state(trainer, module),
+        "objective": module.owned_state(),
+        "ema": ema.state(),
+        "averages": {length: ema.state(length) for length in ema.kept if length != ema.length},
+    }
+
+
 class Checkpoints(EachStep):
     """Saves and prunes checkpoints, and takes a run that has diverged back to its last good one.
 
@@ -64,7 +76,8 @@ class Checkpoints(EachStep):
         self.header = header
         self.resume = resume
         self.periods = settings.every, settings.milestones, also_every
-        self.saved = resume.get("step", 0)
+        self.resumed = resume.get("step", 0)
+        self.saved = self.resumed
         self.writer = Writer()
         self.retention = Retention(run, settings, resume)
         self.divergence = Divergence()  # it is kept up on rank 0 alone
@@ -103,6 +116,8 @@ class Checkpoints(EachStep):
             ranks.first(partial(self._check, module.watched, finished))
         if saving:
             self.save(trainer, module)
+        elif self.step == self.resumed + 1:  # the optimiser's state exists from now on
+            self.writer.prepare(training_tensors(trainer, module))
         if finished:
             self.writer.finish()
 
@@ -130,16 +145,11 @@ class Checkpoints(EachStep):
         module.review()
         module.require_finite()
         self.writer.finish()
-        ema = module.ema
         checkpoint: CheckpointData = {
             **self.header,
+            **training_tensors(trainer, module),
             "step": step,
             "seconds": ranks.most(self.timer.time_elapsed()),
-            "weights": trained_state(module.model),
-            "optimizer": optimizer_state(trainer, module),
-            "objective": module.owned_state(),
-            "ema": ema.state(),
-            "averages": {length: ema.state(length) for length in ema.kept if length != ema.length},
             "precision": trainer.precision_plugin.state_dict(),
             "retention": ranks.first(partial(self.retention.update, step)),
         }

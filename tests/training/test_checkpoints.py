@@ -15,7 +15,7 @@ from scoresteer.errors import Damaged
 from scoresteer.files import remove
 from scoresteer.networks import checkpoints
 from scoresteer.networks.checkpoints import shards
-from scoresteer.networks.checkpoints.snapshot import MOST_WRITERS, SMALL, Key, assign
+from scoresteer.networks.checkpoints.snapshot import MOST_WRITERS, SMALL, Key, Snapshot, assign
 from scoresteer.records.run import Run
 from tests.support import (
     assert_identical,
@@ -50,6 +50,21 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(tiny_shards, tiny
         remove(run.checkpoint(step))
     assert list(run.checkpoints()) == [4]
     assert_identical(train(tiny_shards, tmp_path), tiny_run)
+
+
+def test_no_save_waits_for_its_buffers_to_be_made(tiny_shards, tmp_path, monkeypatch):
+    makers = []
+    allocate = Snapshot.allocate
+
+    def watched(snapshot):
+        before = len(snapshot._buffers)
+        allocate(snapshot)
+        if len(snapshot._buffers) > before:
+            makers.append(threading.current_thread())
+
+    monkeypatch.setattr(Snapshot, "allocate", watched)
+    assert len(train(tiny_shards, tmp_path, "evaluation.every=0").checkpoints()) > 1
+    assert len(makers) == 1 and makers[0] is not threading.main_thread()
 
 
 def test_a_failed_save_stops_the_run_before_the_next_one_is_due(tiny_shards, tmp_path, monkeypatch):

@@ -56,32 +56,46 @@ def assign(sizes_by_rank: Sequence[Mapping[Key, int]]) -> dict[Key, int]:
     return writers
 
 
+class Form(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    is_pinned: bool
+
+
 class Snapshot:
     """Host buffers that last from save to save, since making them takes longer than filling them."""
 
     def __init__(self) -> None:
-        self._layout: dict[Key, tuple[torch.Size, torch.dtype]] = {}
+        self._held: dict[Key, Form] = {}
+        self._assigned: dict[Key, Form] = {}  # those of them that this rank writes
         self._buffers: dict[Key, torch.Tensor] = {}
+
+    def plan(self, parts: Mapping[str, Tensors]) -> dict[Key, torch.Tensor]:
+        """Settle which slices this rank writes, and return them. Every rank must call it."""
+        held = _held(parts)
+        forms = {key: Form(values.shape, values.dtype, values.is_cuda) for key, values in held.items()}
+        if ranks.most(forms != self._held):
+            sizes_by_rank = ranks.gather({key: values.nbytes for key, values in held.items()})
+            writers = ranks.first(lambda: assign(sizes_by_rank))
+            self._held = forms
+            self._assigned = {key: form for key, form in forms.items() if writers[key] == ranks.rank()}
+            self._buffers = {}
+        return {key: held[key] for key in self._assigned}
+
+    def allocate(self) -> None:
+        """Make the buffers that the plan lacks. Zeroing them has the system map their pages now."""
+        for key, form in self._assigned.items():
+            if key not in self._buffers:
+                self._buffers[key] = torch.zeros(form.shape, dtype=form.dtype, pin_memory=form.is_pinned)
 
     def take(self, parts: Mapping[str, Tensors]) -> dict[str, dict[str, Slice]]:
         """Return a copy of this rank's share by part, valid until the next call. Every rank must call it."""
-        held = _held(parts)
-        layout = {key: (values.shape, values.dtype) for key, values in held.items()}
-        if ranks.most(layout != self._layout):
-            self._allocate(held)
-            self._layout = layout
+        originals = self.plan(parts)
+        self.allocate()
         share: dict[str, dict[str, Slice]] = {part: {} for part in parts}
-        for key, buffer in self._buffers.items():
-            share[key.part][key.name] = Slice(key.offsets, buffer.copy_(held[key], non_blocking=True))
-        for device in {held[key].device for key in self._buffers if held[key].is_cuda}:
+        for key, values in originals.items():
+            copy = self._buffers[key].copy_(values, non_blocking=True)
+            share[key.part][key.name] = Slice(key.offsets, copy)
+        for device in {values.device for values in originals.values() if values.is_cuda}:
             torch.cuda.synchronize(device)
         return share
-
-    def _allocate(self, held: Mapping[Key, torch.Tensor]) -> None:
-        sizes_by_rank = ranks.gather({key: values.nbytes for key, values in held.items()})
-        writers = ranks.first(lambda: assign(sizes_by_rank))
-        self._buffers = {
-            key: torch.empty(values.shape, dtype=values.dtype, pin_memory=values.is_cuda)
-            for key, values in held.items()
-            if writers[key] == ranks.rank()
-        }

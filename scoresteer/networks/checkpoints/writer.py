@@ -29,6 +29,12 @@ class Writer:
         self._outcome: Future[None] = Future()
         self._outcome.set_result(None)
 
+    def prepare(self, checkpoint: schema.CheckpointData) -> None:
+        """Make the host's buffers for tensors like these in the background, so that no save waits for it."""
+        self.finish()
+        self._snapshot.plan(schema.split(checkpoint)[1])
+        self._in_background(self._snapshot.allocate)
+
     def start(
         self, path: Path, checkpoint: schema.CheckpointData, then: Callable[[], None] | None = None
     ) -> None:
@@ -43,9 +49,15 @@ class Writer:
         values, parts = schema.split(checkpoint)
         share = self._snapshot.take(parts)
         partial = path.with_name(ranks.first(lambda: partial_beside(path).name))
-        self._outcome = Future()
-        # A daemon, so that a second Ctrl-C need not wait for it.
-        threading.Thread(target=self._run, args=(partial, path, values, share, then), daemon=True).start()
+
+        def write() -> None:
+            receipts = ranks.gather(_write_share(partial, share), self._group)
+            if receipts:
+                _commit(partial, path, values, list(share), receipts)
+                if then:
+                    then()
+
+        self._in_background(write)
 
     def check(self) -> None:
         """On rank 0, raise the error of a write that has failed on any rank. It does not wait."""
@@ -62,19 +74,17 @@ class Writer:
         self.join()
         ranks.first(self.check)
 
-    def _run(
-        self, partial: Path, path: Path, values: dict[str, Any], share: Share, then: Callable[[], None] | None
-    ) -> None:
-        try:
-            receipts = ranks.gather(_write_share(partial, share), self._group)
-            if receipts:
-                _commit(partial, path, values, list(share), receipts)
-                if then:
-                    then()
-        except Exception as error:
-            self._outcome.set_exception(error)
-        else:
-            self._outcome.set_result(None)
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._outcome.set_exception(error)
+            else:
+                self._outcome.set_result(None)
+
+        self._outcome = Future()
+        threading.Thread(target=run, daemon=True).start()  # a second Ctrl-C need not wait for a daemon
 
 
 def _write_share(folder: Path, share: Share) -> dict[str, Shard] | Exception:
