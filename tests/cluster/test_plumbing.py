@@ -67,7 +67,7 @@ def test_a_steady_step_waits_for_no_host_and_a_signal_stops_all_a_step_later(tin
     for rank in range(2):
         by_step = [json.loads(line) for line in (tmp_path / f"counts-{rank}").read_text().splitlines()]
         assert len(by_step) == 13
-        assert [step for step in range(1, 13) if by_step[step]] == [10]
+        assert [step for step in range(1, 13) if by_step[step]] == [1, 10]  # planning saves, and logging
         # At a logging step nothing passes round a ring.
         assert set(by_step[10]) == {"gather", "broadcast", "broadcast_object_list"}
         assert len(by_step[10]) <= 12
