@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -90,6 +91,26 @@ def test_work_that_is_stale_or_damaged_is_done_again(source, tmp_path, starts, d
     pack(source, tmp_path / "out", **OPTIONS, workers=0)
     assert starts[:2] == [0, 0]
     assert_as_if_uninterrupted(source, tmp_path / "out")
+
+
+def test_a_changed_archive_under_the_home_folder_is_packed_again(source, tmp_path, starts, monkeypatch):
+    def archive():
+        with tarfile.open(tmp_path / "source.tar.gz", "w:gz") as tar:
+            tar.add(source, "source")
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    archive()
+    stopped_pack("~/source.tar.gz", tmp_path / "out")
+    (source / "1" / "1.txt").write_text("a boot")  # It is as long as "a coat", so no member moves.
+    archive()
+    pack("~/source.tar.gz", tmp_path / "out", **OPTIONS, workers=0)
+    assert starts[:2] == [0, 0]
+
+
+def test_workers_that_keep_dying_are_not_taken_for_a_fault_of_the_disk(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(converting.Converter, "__call__", lambda self, start: os._exit(1))
+    with pytest.raises(ChildProcessError, match="memory"):
+        pack(source, tmp_path / "out", workers=1)
 
 
 def test_a_failure_keeps_the_saved_work(source, tmp_path, starts, monkeypatch):

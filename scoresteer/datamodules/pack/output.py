@@ -67,7 +67,7 @@ class Output:
         self.plan = plan
         self.encoders = encoders
         options = plan.settings.model_dump(exclude=_CHANGEABLE)
-        self._command = cache.key_of(str(plan.path.expanduser().resolve()), options)
+        self._command = cache.key_of(str(plan.path.resolve()), options)
         self._inputs = cache.key_of(plan.source_stamp(), encoders.digests())
         self._reset()
 

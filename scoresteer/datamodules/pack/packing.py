@@ -86,7 +86,7 @@ def pack(
             "seed": seed,
         }
     )
-    return _Packer(Path(source), Path(out).expanduser(), settings, Team(together)).run()
+    return _Packer(Path(source).expanduser(), Path(out).expanduser(), settings, Team(together)).run()
 
 
 class _Packer:

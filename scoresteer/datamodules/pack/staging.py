@@ -72,4 +72,6 @@ def staging(out: Path) -> Iterator[Path]:
     except Timeout:
         raise UserError(f"Another pack is writing to {out}. Wait for it, or choose another --out.") from None
     except OSError as error:
+        if error.errno is None:  # It is one of ours, such as a worker's death, and explains itself.
+            raise
         raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
