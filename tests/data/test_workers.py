@@ -1,7 +1,10 @@
 """Loader workers that die or freeze are replaced, and nothing is lost."""
 
+import gc
 import os
 import signal
+import sys
+import weakref
 
 import psutil
 import pytest
@@ -9,7 +12,7 @@ import torch
 
 from scoresteer.datamodules.stream.workers import MOST_RESTARTS, prefetch
 from scoresteer.jobs.failures import explain
-from tests.support import assert_identical, during_step, train
+from tests.support import assert_identical, during_step, spawn, train
 
 
 def workers():
@@ -46,3 +49,38 @@ def test_training_is_unchanged_by_a_killed_and_a_frozen_worker(tiny_shards, tiny
         run = train(tiny_shards, tmp_path, "data.workers=1", "execution.hang_seconds=3")
     assert caplog.text.count("Starting the workers again") == 2
     assert_identical(run, tiny_run)
+
+
+def test_a_worker_leaves_its_parents_garbage_alone():
+    """Freeing a parent's CUDA event or pinned tensor would abort the worker."""
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+    def outlasts_a_collection(task):
+        gc.collect()
+        return garbage() is not None
+
+    gc.disable()
+    try:
+        garbage = weakref.ref(Garbage())
+        assert list(prefetch(outlasts_a_collection, range(1), workers=1)) == [True]
+    finally:
+        gc.enable()
+
+
+UNFINISHED_STREAM = """
+import sys
+import torch
+import scoresteer as ss
+
+batches = iter(ss.ShardDataModule(sys.argv[1], batch_size=4, workers=2).train_dataloader())
+next(batches)
+torch.kept = globals()  # Any library that holds a function or class of the script does the same.
+"""
+
+
+def test_a_script_that_takes_one_batch_ends_in_silence(tiny_shards):
+    done = spawn(tiny_shards, launcher=[sys.executable, "-c", UNFINISHED_STREAM])
+    assert not done.stderr

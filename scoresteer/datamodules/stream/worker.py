@@ -1,5 +1,6 @@
 """One loader process, which outlasts a job's signals but not its parent."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -65,6 +66,7 @@ class Worker:
 
 
 def _serve(function: Callable[[int], object], connection: Connection, parent: int) -> None:
+    gc.freeze()  # The parent's garbage may hold a GPU's resources, and freeing those aborts a fork.
     if _CAN_GUARD:
         threading.Thread(target=_end_with_parent, args=(parent,), daemon=True).start()
     torch.set_num_threads(1)

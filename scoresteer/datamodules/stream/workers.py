@@ -1,11 +1,13 @@
 """Results computed ahead by loader processes, which are replaced when one dies."""
 
+import atexit
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeVar, cast
+from weakref import WeakSet
 
 import torch
 from torch._utils import ExceptionWrapper
@@ -20,6 +22,8 @@ MAX_WORKERS = 16  # Unless the user asks for more.
 MOST_RESTARTS = 10
 _TASKS_AHEAD = 2  # For each worker.
 
+_streams: WeakSet[Generator[object, None, None]] = WeakSet()
+
 
 class _WorkerLost(Exception):
     """Its message says how the worker ended."""
@@ -32,6 +36,21 @@ def prefetch(
 
     When a worker dies, new ones take up the tasks that are left. So `function` must depend on its task alone.
     """
+    stream = _with_restarts(function, tasks, workers, pin_memory)
+    _streams.add(stream)
+    return stream
+
+
+@atexit.register
+def _close_streams() -> None:
+    """End unfinished streams now. Later, Python will have emptied the modules that their ending needs."""
+    for stream in list(_streams):
+        stream.close()
+
+
+def _with_restarts(
+    function: Callable[[int], T], tasks: range, workers: int, pin_memory: bool
+) -> Generator[T, None, None]:
     if not workers:
         yield from (_pinned(function(task)) if pin_memory else function(task) for task in tasks)
         return
