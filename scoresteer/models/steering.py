@@ -247,7 +247,7 @@ def _steered(opened: Opened, how: Steering, settings: Sampling, device: torch.de
     base = as_denoiser(opened.model, "MODEL")
     guide = how.opened_guide(device)
     sweep = method_sweep(how.method, base, guide.module if guide else None, how.options, settings)
-    sweep = replace(sweep, method={**sweep.method, **how.identity}, reusable=how.reusable)
+    sweep = replace(sweep, method={**sweep.method, **how.identity}, reusable=sweep.reusable and how.reusable)
     if guide:
         sweep = replace(sweep, method={**sweep.method, **guide.identity}, reusable=guide.reusable)
 

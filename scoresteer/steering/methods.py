@@ -40,7 +40,7 @@ def method_sweep(
         convention=method.convention,
         usual=usual,
         results=results,
-        reusable=True,
+        reusable=all(_is_plain(value) for _, value in options),
         has_interval=method.has_interval,
         neutral_scale=method.neutral_scale,
     )
@@ -55,6 +55,15 @@ def guide_sweep(method: str, base: Denoiser, guide: nn.Module, settings: Samplin
     if sampler not in (None, settings.sampler):
         raise UserError(f"This guide always samples by {sampler}, not by {settings.sampler}.")
     return method_sweep(declared, base, guide, options, settings)
+
+
+def _is_plain(value: object) -> bool:
+    """Return whether `recorded` tells this value from every other."""
+    if isinstance(value, dict):
+        return _is_plain(list(value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, PLAIN_VALUES)
 
 
 def recorded(value: object) -> object:

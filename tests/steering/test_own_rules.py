@@ -40,6 +40,10 @@ class Shifted(ss.diffusion.Guided):
     def forward(self, x, t, condition=None):
         return self.base(x, t, condition) + self.shift
 
+class Holding(ss.diffusion.Guided):
+    def __init__(self, base, scale, held):
+        super().__init__(base)
+
 class Unscaled(ss.diffusion.Guided):
     pass
 
@@ -143,6 +147,13 @@ def test_rules_given_in_python_stay_apart_and_are_never_reused(mixture):
 def test_a_reward_given_in_python_is_never_reused(mixture):
     assert sweep(mixture(), "smc", "jpeg").reusable
     assert not sweep(mixture(), "smc", lambda x: x[:, 0]).reusable
+
+
+def test_a_file_rule_with_an_object_for_an_option_is_never_reused(mixture, rules):
+    """Results record the object's type alone, so two tensors would pass for one."""
+    for held, reusable in [([1, 2], True), (torch.ones(2), False), ([torch.ones(2)], False)]:
+        found = sweep(mixture(), f"{rules}:Holding", options={"held": held})
+        assert found.reusable == reusable
 
 
 def test_options_are_read_by_the_constructors_types(mixture):
