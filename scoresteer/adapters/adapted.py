@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from scoresteer.adapters.adapter import Adapter, Call, ImageAdapter, require_network, sharing
 from scoresteer.adapters.lora import LoRA, lora_layers
 from scoresteer.adapters.routing import Routing
+from scoresteer.diffusion.activations import Activations
 from scoresteer.diffusion.conditions import Condition, fields
 from scoresteer.diffusion.denoiser import Denoiser, Guided, NetworkDenoiser, check_labels, network_inputs
 from scoresteer.networks.model import check_taken
@@ -74,6 +76,11 @@ class Adapted(Guided):
             yield self
         finally:
             self.strength = before
+
+    @cached_property
+    def activations(self) -> Activations:
+        self._enter([None] * len(self.stack))  # the hooks still hold the last call, of another batch size
+        return self.base.activations
 
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         given = fields(condition)

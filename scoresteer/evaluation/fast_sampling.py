@@ -42,10 +42,11 @@ def fast_sampling(model: Denoiser, calls: float = math.inf, *, disposable: bool 
         blocks = _blocks(model)
         if repays_compiling(model, blocks, calls):
             stack.enter_context(compiled_for_sampling(blocks))
-        for layer, dtype in _layers_under_autocast(model).items():
-            if not disposable:
-                _set_weights_aside(layer, stack)
-            layer.to(dtype)
+        with torch.inference_mode(False):  # or guidance could not differentiate through the new weights
+            for layer, dtype in _layers_under_autocast(model).items():
+                if not disposable:
+                    _set_weights_aside(layer, stack)
+                layer.to(dtype)
         yield
 
 

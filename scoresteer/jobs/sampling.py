@@ -187,9 +187,7 @@ def write_samples(
             adapters=stack if adapted else None,
             strength=point.strength if adapted else None,
         )
-        # A guide that was given in Python is the caller's too, and the sweep's model holds it.
-        is_ours = not any(isinstance(each, nn.Module) for each in (model, guide, reward))
-        return _write(samples, sweep, values, settings.batch_size, npz, is_ours)
+        return _write(samples, sweep, values, settings.batch_size, npz)
 
 
 def _given_settings(**arguments: object) -> Sampling:
@@ -240,19 +238,11 @@ def _settle(
 
 
 def _write(
-    samples: Samples,
-    sweep: Sweep,
-    values: dict[str, Tensor],
-    batch_size: int | None,
-    npz: bool,
-    is_ours: bool,
+    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int | None, npz: bool
 ) -> Samples:
-    """Fill the folder, and return `samples` with the figures that the method learned.
-
-    `is_ours` says that the job opened the model itself, so that nobody needs it afterwards.
-    """
+    """Fill the folder, and return `samples` with the figures that the method learned."""
     with sample_files.claimed(samples.folder):
-        first_images = _draw(samples, sweep, values, batch_size or common_batch(sweep.model), npz, is_ours)
+        first_images = _draw(samples, sweep, values, batch_size or common_batch(sweep.model), npz)
         parts = [part for rank in ranks.gather(first_images) for part in rank]
         if parts:
             sample_files.write_sheet(samples.folder, torch.cat(parts), values, samples.n)
@@ -264,7 +254,7 @@ def _write(
 
 
 def _draw(
-    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int, npz: bool, is_ours: bool
+    samples: Samples, sweep: Sweep, values: dict[str, Tensor], batch_size: int, npz: bool
 ) -> list[Tensor]:
     """Draw and write this rank's share. Return its batches of the images that belong on the sheet."""
     arrays = makes_arrays(sweep.model)
@@ -285,7 +275,8 @@ def _draw(
 
     first_images = []
     calls = samples.n * samples.steps / ranks.count()
-    with writer as write, fast_sampling(sweep.model, calls, disposable=is_ours), torch.no_grad():
+    # Only a reusable sweep holds nothing that was given in Python, which its caller may need again.
+    with writer as write, fast_sampling(sweep.model, calls, disposable=sweep.reusable), torch.no_grad():
         for index in in_step(samples.n, batch_size, carry_on, "Sampling"):
             batch = write(index)
             if not arrays and index[0] < ON_SHEET:

@@ -22,7 +22,7 @@ from scoresteer.networks.predictor import LogH
 from scoresteer.optim.sharding import arrange, blocks
 from scoresteer.settings.model import Architecture, Signature
 from scoresteer.settings.training import Execution
-from scoresteer.steering import CFG, RewardGuidance
+from scoresteer.steering import CFG, Autoguidance, RewardGuidance
 from tests.adapters.helpers import TASKS, disturb, inputs
 from tests.adapters.test_modules import make, own
 from tests.support import files_of, tiny_vae, train
@@ -220,6 +220,27 @@ def test_sample_frees_the_float32_weights_that_it_loaded_and_none_of_the_callers
     assert files_of(tmp_path / "loaded/images") == files_of(tmp_path / "given/images")
 
 
+def test_sample_leaves_the_weights_of_a_model_that_a_rule_brings(tiny_run, tmp_path):
+    weak = reduced(ss.load(tiny_run.path, device="cpu"))
+    before = model_digest(weak)
+    ss.write_samples(
+        tiny_run.path,
+        tmp_path,
+        n=2,
+        scale=2,
+        steps=2,
+        method=lambda base, scale: Autoguidance(base, weak, scale),
+    )
+    assert model_digest(weak) == before
+
+
+def test_guidance_differentiates_weights_that_were_cast_under_inference_mode():
+    steered = RewardGuidance(reduced(own("transformer")), lambda x: x.mean((1, 2, 3)), 50)
+    expected = ss.sample(steered, 2, steps=3)
+    with torch.inference_mode(), fast.fast_sampling(steered, 1):
+        assert torch.equal(ss.sample(steered, 2, steps=3), expected)
+
+
 def test_the_residual_stream_is_bfloat16_only_on_a_gpu_in_bfloat16():
     for dtype, device in [(torch.bfloat16, "cpu"), (torch.float16, "meta"), (torch.float32, "meta")]:
         assert not transformer.has_bfloat16_stream(torch.empty(1, dtype=dtype, device=device))
@@ -263,6 +284,13 @@ def test_the_estimate_of_a_gradients_memory_covers_what_autograd_keeps():
         model(torch.zeros(13, *model.shape, requires_grad=True), torch.full((13,), 0.5))
     kept = sum(size for _, size in saved) / 13
     assert kept < model.activations.memory(with_gradient=True) < 8 * kept
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_an_adapted_model_that_has_been_called_can_be_measured(task):
+    model, condition = adapted(task)
+    model(*inputs(model), condition)
+    assert model.activations == adapted(task)[0].activations
 
 
 def test_the_batch_of_a_steered_latent_model_follows_the_free_memory(tmp_path):
