@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from scoresteer import ranks
+from scoresteer.watchdog.watch import is_watched
 
 ByParameter = dict[Tensor, Tensor]
 
@@ -21,7 +22,12 @@ ByParameter = dict[Tensor, Tensor]
 def mesh_of(device: torch.device, shards: int) -> DeviceMesh:
     """Return all the ranks in rows of `shards`. Every rank must call it."""
     shape = (ranks.count() // shards, shards)
-    return init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
+    if is_watched():
+        # New groups get NCCL's ten minutes, which would end a job in which one rank compiles or awaits data.
+        for group in mesh.get_all_groups():
+            group.set_timeout(ranks.PATIENCE)
+    return mesh
 
 
 def assign(costs: Sequence[int], replicas: int, shards: int) -> list[int]:

@@ -16,6 +16,7 @@ from tests.support import (
     cli,
     curve,
     final_state,
+    run_as_two_ranks,
     spawn,
     torchrun,
     train,
@@ -64,6 +65,27 @@ def test_fsdp_trains_scores_resumes_and_exports(tiny_shards, tiny_run, tmp_path)
     assert_identical(resumed, run)
     cli("export", run.path, "--out", tmp_path / "export")
     torch.testing.assert_close(ss.load(tmp_path / "export").state_dict(), final_state(run)["ema"])
+
+
+PATIENT_MESH = """
+import sys, torch, torch.distributed as dist
+from scoresteer import ranks
+from scoresteer.optim.owners import mesh_of
+from scoresteer.watchdog.watch import watching
+
+store, rank = sys.argv[1], int(sys.argv[2])
+cpu = torch.device("cpu")
+dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2, timeout=ranks.PATIENCE)
+with watching(600, rank):
+    groups = mesh_of(cpu, 2).get_all_groups()
+assert [group._get_backend(cpu).options._timeout for group in groups] == [ranks.PATIENCE] * 2
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_the_exchanges_of_muon_and_fsdp_leave_a_slow_rank_to_the_watchdog(tmp_path):
+    run_as_two_ranks(PATIENT_MESH, tmp_path / "store")
 
 
 def test_three_ranks_score_as_one_from_a_cold_cache(tiny_run, tmp_path):
