@@ -81,6 +81,7 @@ class Sharding:
         blocks = named_blocks(model)
         # A frozen base stays whole: the EMA shares it, so sharding it would save nothing.
         ignored = {p for p in model.parameters() if not p.requires_grad}
+        ignored |= {p for p in model.parameters() if p.ndim == 0}  # FSDP refuses scalars
         if self.dtype:
             ignored |= {p for block in blocks.values() for p in _float32_vectors(block)}
         # Times, noise and the residual stream keep their precision, as do the layers outside the blocks.

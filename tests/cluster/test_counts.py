@@ -9,6 +9,7 @@ from scoresteer.optim.fsdp import Sharding, shard_count
 from scoresteer.optim.muon import Muon
 from scoresteer.optim.owners import mesh_of
 from scoresteer.optim.sharding import arrange
+from scoresteer.ranks import is_sharded
 from scoresteer.settings.training import Execution
 from tests.cluster import counting
 from tests.cluster.counting import CPU
@@ -100,3 +101,12 @@ def test_sharded_ones_do_too():
         arrange(model, RECOMPUTING, CPU, Sharding(mesh_of(CPU, PER_NODE), torch.bfloat16, stays_whole=True))
         calls = compiled_calls(model, torch.zeros(1, 1, 4, 4))
     assert calls == [calls[0]] * 3
+
+
+def test_a_scalar_parameter_stays_whole():
+    network = Transformer((1, 4, 4), width=32, depth=1, heads=2)
+    network.gain = torch.nn.Parameter(torch.ones(()))
+    network.blocks[0].gain = torch.nn.Parameter(torch.ones(()))
+    with as_rank(0, 8):
+        Sharding(mesh_of(CPU, PER_NODE), None, stays_whole=True).apply(network, CPU)
+    assert {name for name, p in network.named_parameters() if not is_sharded(p)} == {"gain", "blocks.0.gain"}
