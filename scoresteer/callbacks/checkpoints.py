@@ -126,16 +126,24 @@ class Checkpoints(EachStep):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, Stopped):
-            self.save(trainer, objective_of(module))
+            try:
+                self.save(trainer, objective_of(module))
+            except Diverged as diverged:  # after a rollback, the signal stops the next try
+                self._recover(diverged)
+                raise
             self.writer.finish()
         elif isinstance(exception, Diverged):
-            self.writer.finish()
-            outcome = ranks.first(partial(recover, self.run, self.divergence))
-            if outcome is None:
-                raise RolledBack from exception
-            exception.args = (f"{exception} {outcome}",)
+            self._recover(exception)
         elif isinstance(exception, Exception):
             self.writer.join()  # a checkpoint that was on its way is worth the wait
+
+    def _recover(self, diverged: Diverged) -> None:
+        """Raise `RolledBack` if the run may try again, and otherwise add to the error what is left of it."""
+        self.writer.finish()
+        outcome = ranks.first(partial(recover, self.run, self.divergence))
+        if outcome is None:
+            raise RolledBack from diverged
+        diverged.args = (f"{diverged} {outcome}",)
 
     def save(self, trainer: Trainer, module: Objective) -> None:
         """Start to save this step, unless that has been done. Every rank must call it."""

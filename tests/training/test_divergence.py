@@ -86,6 +86,30 @@ def test_a_ruinous_update_is_rolled_back_and_left_out(tiny_shards, tmp_path, mon
     assert_identical(train(tiny_shards, tmp_path / "b", *other), run)
 
 
+def test_a_stop_signal_that_finds_ruined_weights_rolls_back_and_then_stops(
+    tiny_shards, tmp_path, monkeypatch
+):
+    descend = ss.ConditionalDSM.descend
+    stops = [signal.SIGTERM]
+    monkeypatch.setattr(signals, "received", 0)
+
+    def ruin(module, optimizer, closure):
+        if module.global_step + 1 == 6:
+            module.trainer.optimizers[0].set_rate(1e10)
+        if module.global_step + 1 == 19 and stops:
+            os.kill(os.getpid(), stops.pop())
+        descend(module, optimizer, closure)
+
+    monkeypatch.setattr(ss.ConditionalDSM, "descend", ruin)
+    job = *LONGER, "trainer.log_every_n_steps=50"
+    with pytest.raises(signals.Stopped):
+        train(tiny_shards, tmp_path, *job)
+    assert Run(tmp_path).read_status()["state"] == "stopped"
+    signals.received = 0
+    run = train(tiny_shards, tmp_path, *job)
+    assert run.describe()["left_out"] == [[6, 8]] and max(run.checkpoints()) == 40
+
+
 def test_all_ranks_stop_together(tiny_shards, run_copy):
     job = *LONGER, "optimizer.lr=3", "trainer.devices=2"
     done = spawn(*train_arguments(tiny_shards, run_copy.path, *job), status=1)
