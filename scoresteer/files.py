@@ -110,7 +110,8 @@ def remove(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
         return
-    doomed = partial_beside(path)
+    # Not after its own name, which would grow at each try to clear a folder that cannot be deleted.
+    doomed = partial_beside(path.with_name("removed"))
     with suppress(FileNotFoundError):
         path.rename(doomed)
     shutil.rmtree(doomed, ignore_errors=True)  # NFS keeps the files that are open; a later job clears them

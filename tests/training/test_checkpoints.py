@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -103,6 +104,30 @@ def test_a_grid_over_emas_outlasts_its_checkpoint(run_copy, monkeypatch):
     monkeypatch.setattr(Grid, "__init__", lambda *a, **k: (remove(run_copy.checkpoint(12)), make(*a, **k))[1])
     result = ss.evaluate(run_copy.path, scales=[1], ema="all")
     assert result.step == 12 and len({cell.distance for cell in result.cells}) == 3
+
+
+def test_a_checkpoint_that_is_pruned_once_it_is_verified_says_so(run_copy):
+    ema = checkpoints.read(run_copy.checkpoint(12), checkpoints.to_sample)["ema"]
+    remove(run_copy.checkpoint(12))
+    with pytest.raises(ss.UserError, match="was pruned or moved"):
+        dict(ema)
+
+
+def test_a_file_system_that_refuses_chmod_takes_checkpoints(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError("Operation not permitted")
+
+    monkeypatch.setattr(Path, "chmod", refuse)
+    write_checkpoint(tmp_path / "step.pt", {"step": 3, "weights": {"a": torch.ones(())}})
+    assert read_checkpoint(tmp_path / "step.pt")["weights"] == {"a": 1}
+
+
+def test_a_checkpoint_that_cannot_be_deleted_hinders_no_later_job(run_copy, monkeypatch):
+    monkeypatch.setattr(shutil, "rmtree", lambda *arguments, ignore_errors: None)
+    remove(run_copy.checkpoint(12))
+    for _ in range(20):
+        [left] = run_copy.path.glob("checkpoints/.*.partial")
+        remove(left)
 
 
 def test_every_flipped_bit_is_harmless_or_counts_as_damage(tmp_path):

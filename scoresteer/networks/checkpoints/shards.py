@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -44,7 +45,8 @@ def write(path: Path, slices: Mapping[str, Slice]) -> Shard:
         if number is None:
             raise
         raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would let only the owner read it
+    with suppress(OSError):  # some mounts, such as SMB shares, have fixed modes and refuse any change
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors would let only the owner read it
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return Shard(path.stat().st_size, _sha256(path))
@@ -53,6 +55,19 @@ def write(path: Path, slices: Mapping[str, Slice]) -> Shard:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _reading(checkpoint: Path) -> Iterator[None]:
+    """Say why a read of the checkpoint failed. Training may prune it at any time."""
+    try:
+        yield
+    except OSError as error:
+        if not checkpoint.exists():
+            raise UserError(
+                f"{checkpoint} was pruned or moved while it was being read. Try again."
+            ) from error
+        raise UserError(f"Could not read {checkpoint}: {error}. Check its disk, then try again.") from error
 
 
 class Part(Mapping[str, Tensor]):
@@ -73,20 +88,12 @@ class Part(Mapping[str, Tensor]):
         """Raise `Damaged` unless each shard has its checksum."""
         if self._is_verified:
             return
-        try:
-            with ThreadPoolExecutor(VERIFIERS) as pool:
-                found = list(pool.map(_sha256, self.files))
-        except OSError as error:
-            raise self._unreadable(error) from error
+        with _reading(self.checkpoint), ThreadPoolExecutor(VERIFIERS) as pool:
+            found = list(pool.map(_sha256, self.files))
         for (name, shard), sha256 in zip(self.shards.items(), found, strict=True):
             if sha256 != shard.sha256:
                 raise damaged(self.checkpoint, f"wrong checksum of {name}")
         self._is_verified = True
-
-    def _unreadable(self, error: OSError) -> UserError:
-        if not self.checkpoint.exists():
-            return UserError(f"{self.checkpoint} was pruned or moved while it was being read. Try again.")
-        return UserError(f"Could not read {self.checkpoint}: {error}. Check its disk, then try again.")
 
     @cached_property
     def _files_by_name(self) -> dict[str, list[Path]]:
@@ -94,19 +101,16 @@ class Part(Mapping[str, Tensor]):
         self.verify()
         found = defaultdict(list)
         for path in self.files:
-            with safetensors.safe_open(path, "pt") as file:
+            with _reading(self.checkpoint), safetensors.safe_open(path, "pt") as file:
                 for name, place in json.loads(file.metadata()[OFFSETS]).items():
                     found[name].append((place["saved_offsets"], path))
         return {name: [path for _, path in sorted(places)] for name, places in found.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         slices = []
-        try:
-            for path in self._files_by_name[name]:
-                with safetensors.safe_open(path, "pt") as file:
-                    slices.append(file.get_tensor(name))
-        except OSError as error:
-            raise self._unreadable(error) from error
+        for path in self._files_by_name[name]:
+            with _reading(self.checkpoint), safetensors.safe_open(path, "pt") as file:
+                slices.append(file.get_tensor(name))
         return slices[0] if len(slices) == 1 else torch.cat(slices)
 
     def __iter__(self) -> Iterator[str]:
