@@ -55,6 +55,13 @@ def pass_bytes(module: Objective, example: Callable[[int], object]) -> tuple[int
     return max(peaks[0] - per_sample, 0), per_sample
 
 
+def _fitting_samples(module: Objective, data: StreamingDataModule, memory: float) -> int:
+    """Return how many samples at a time fit on a device of so many bytes."""
+    fixed, per_sample = pass_bytes(module, lambda samples: data.example(samples, module.device))
+    room = USABLE * memory - used_memory(module.device) - pending_bytes(module) - fixed
+    return int(room // per_sample)
+
+
 class Accumulation(Callback):
     """Chooses the accumulation before the first batch is read, and hands it to `apply`.
 
@@ -70,10 +77,18 @@ class Accumulation(Callback):
         memory = device_memory(objective.device)
         if memory == math.inf or not objective.counts_flops or not isinstance(data, StreamingDataModule):
             return
-        fixed, per_sample = pass_bytes(objective, lambda samples: data.example(samples, objective.device))
-        room = USABLE * memory - used_memory(objective.device) - pending_bytes(objective) - fixed
         batch_size = data.settings.batch_size
-        parts = int(ranks.most(accumulation(batch_size, trainer.world_size, int(room // per_sample))))
+        try:
+            fitting = _fitting_samples(objective, data, memory)
+        except Exception as error:  # `losses` may need what a later hook sets up; a real fault will recur
+            log.warning(
+                "Could not measure the memory of a batch (%s: %s). If it does not fit, set "
+                "trainer.accumulate_grad_batches.",
+                type(error).__name__,
+                error,
+            )
+            fitting = batch_size
+        parts = int(ranks.most(accumulation(batch_size, trainer.world_size, fitting)))
         self.apply(trainer, parts)
         if parts > 1 and trainer.is_global_zero:
             size = math.ceil(batch_size / (trainer.world_size * parts))

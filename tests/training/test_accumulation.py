@@ -59,6 +59,17 @@ def test_a_small_device_trains_and_resumes_the_same_run(tiny_shards, tiny_run, t
     assert_equal_to_rounding(resumed("on a larger one"), tiny_run)
 
 
+def test_an_objective_that_cannot_run_before_its_hooks_is_not_measured(
+    tiny_shards, tiny_run, tmp_path, monkeypatch, caplog
+):
+    losses = ss.ConditionalDSM.losses
+    monkeypatch.setattr(choosing, "device_memory", lambda device: 450_000)
+    monkeypatch.setattr(ss.ConditionalDSM, "on_fit_start", lambda self: setattr(self, "teacher", losses))
+    monkeypatch.setattr(ss.ConditionalDSM, "losses", lambda self, *arguments: self.teacher(self, *arguments))
+    assert_identical(train(tiny_shards, tmp_path, "evaluation.every=0"), tiny_run)
+    assert "no attribute 'teacher'" in caplog.text and "trainer.accumulate_grad_batches" in caplog.text
+
+
 def test_unequal_parts_train_as_the_whole_batch_does(tiny_shards, tiny_run, tmp_path):
     run = train(tiny_shards, tmp_path, "trainer.accumulate_grad_batches=3", "evaluation.every=0")
     assert_equal_to_rounding(run, tiny_run)
