@@ -86,7 +86,8 @@ class Snapshot:
         """Make the buffers that the plan lacks. Zeroing them has the system map their pages now."""
         for key, form in self._assigned.items():
             if key not in self._buffers:
-                self._buffers[key] = torch.zeros(form.shape, dtype=form.dtype, pin_memory=form.is_pinned)
+                buffer = torch.zeros(form.shape, dtype=form.dtype)
+                self._buffers[key] = buffer.pin_memory() if form.is_pinned else buffer
 
     def take(self, parts: Mapping[str, Tensors]) -> dict[str, dict[str, Slice]]:
         """Return a copy of this rank's share by part, valid until the next call. Every rank must call it."""
