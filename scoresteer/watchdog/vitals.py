@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -10,6 +11,7 @@ from scoresteer.watchdog import pulse
 PATIENCE = 12  # times the limit, for a rank that is busy or patient but gets nothing done
 BUSY_SHARE = 0.1  # of one core. A progress bar and W&B take less.
 WORKING_BYTES = 2**20  # read or written within the limit. Logs take less.
+STORE_THREAD = b"pt_tcpstore"  # how torch's names for it begin
 
 
 @dataclass
@@ -101,7 +103,7 @@ class Vitals:
             with suppress(psutil.Error, AttributeError):  # some kernels do not count them
                 counts = process.io_counters()
                 total += counts.read_chars + counts.write_chars
-        return total
+        return total - _store_bytes(self.process.pid)
 
     def _is_excused(self, status: str, seconds: float) -> bool:
         """Return whether a rank that has got nothing done may yet be working."""
@@ -134,6 +136,21 @@ class Vitals:
             if child.rank is not None:
                 own -= family(child.process)
         return own
+
+
+def _store_bytes(pid: int) -> int:
+    """Return the bytes that a process has moved to serve the store at which the ranks met.
+
+    Under NCCL every rank polls it each second, hung or not. From about 50 ranks that would pass for work.
+    """
+    total = 0
+    with suppress(OSError):  # the process has ended
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):  # the thread has ended, or the kernel does not count
+                if (thread / "comm").read_bytes().startswith(STORE_THREAD):
+                    counts = dict(line.split(":") for line in (thread / "io").read_text().splitlines())
+                    total += int(counts["rchar"]) + int(counts["wchar"])
+    return total
 
 
 def family(process: psutil.Process) -> set[psutil.Process]:

@@ -11,11 +11,13 @@ import time
 
 import psutil
 import pytest
+from torch.distributed import TCPStore
 
 import scoresteer as ss
 from scoresteer.records.run import Run
+from scoresteer.watchdog import pulse
 from scoresteer.watchdog.links import Follower, Leader
-from scoresteer.watchdog.vitals import Report
+from scoresteer.watchdog.vitals import Report, Vitals
 from scoresteer.watchdog.watch import Hung
 from tests.support import COMMAND, TINY, during_step, train_arguments, wait_for
 
@@ -88,6 +90,29 @@ def test_honest_work_is_left_alone(tmp_path):
         time.sleep(2 * LIMIT)
         os.killpg(suspended.pid, signal.SIGCONT)
     assert {name: ending(process) for name, process in processes.items()} == dict.fromkeys(HONEST, (0, ""))
+
+
+SERVING = """
+from torch.distributed import TCPStore
+store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+print(store.port, flush=True)
+input()
+"""
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts a process's bytes")
+def test_answering_the_polls_of_nccl_is_no_sign_of_life():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SERVING], **pipes) as first_rank:
+        store = TCPStore("127.0.0.1", int(first_rank.stdout.readline()))
+        counters = memoryview(bytearray(pulse.BYTES)).cast("q")
+        vitals = Vitals(psutil.Process(first_rank.pid), counters, Report(0, "n0"), limit=600)
+        vitals.observe(5)
+        for _ in range(64 * 600):  # each of 64 ranks asks once a second
+            store.check(["exception_dump"])
+        vitals.observe(595)
+        first_rank.kill()
+    assert vitals.report.stalled == 595
 
 
 class Job:
