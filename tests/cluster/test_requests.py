@@ -8,6 +8,7 @@ import pytest
 
 import scoresteer as ss
 from scoresteer.datamodules.shards import preview, scanning
+from scoresteer.launch.slurm.commands import run_command
 from scoresteer.networks import hub
 from scoresteer.records.run import Run
 from tests.cluster.test_job_files import HELD, QUICK, cluster  # noqa: F401
@@ -46,6 +47,22 @@ def test_what_the_user_asks_for_stands_alone():
     options = asked(dry_run("--directive=--mem-per-gpu=9G", "--directive=--cpus-per-gpu=3"))
     assert not {"mem", "cpus-per-task"} & options.keys()
     assert asked(dry_run("--cpus", 5))["cpus-per-task"] == "5"
+
+
+def test_a_job_inherits_nothing_of_the_one_that_submits_it(monkeypatch):
+    interactive = {
+        "SLURM_CPU_BIND": "quiet,mask_cpu:0x3",
+        "SLURM_CPU_BIND_LIST": "0x3",
+        "SLURM_TRES_PER_TASK": "cpu=2",
+        "SLURM_STEP_NUM_TASKS": "4",
+        "SLURM_ARRAY_JOB_ID": "7",
+        "SLURM_JOB_GPUS": "0",
+        "SLURM_MEM_PER_CPU": "100",
+    }
+    for name, value in (interactive | {"SLURM_CLUSTERS": "big"}).items():
+        monkeypatch.setenv(name, value)
+    passed = {line.partition("=")[0] for line in run_command("env").splitlines()}
+    assert "SLURM_CLUSTERS" in passed and not passed & interactive.keys()
 
 
 @pytest.mark.usefixtures("cluster")

@@ -17,14 +17,16 @@ from scoresteer.settings.job import Slurm
 CORES_PER_GPU = 8
 GPU_IDS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 GPU_COUNTS = ("SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK")
-# A job that is submitted from within another would take these for its own.
+# A job that is submitted from within another would take the variables that begin so for its own.
 NOT_INHERITED = (
     *GPU_IDS,
     *GPU_COUNTS,
+    "SLURM_ARRAY_",
+    "SLURM_CPU_BIND",  # srun refuses a mask of cores that the new job does not have
     "SLURM_CPUS_PER_TASK",
-    "SLURM_MEM_PER_CPU",
-    "SLURM_MEM_PER_GPU",
-    "SLURM_MEM_PER_NODE",
+    "SLURM_MEM_PER_",
+    "SLURM_STEP_",
+    "SLURM_TRES_PER_TASK",  # srun refuses one that disagrees with the job's cores
 )
 
 
@@ -32,7 +34,7 @@ def run_command(*command: str | Path, stdin: str = "") -> str:
     """Run one of SLURM's commands, and return its output."""
     if not shutil.which(command[0]):
         raise UserError(f"`{command[0]}` is not on the PATH. Run this on a node of a SLURM cluster.")
-    env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         raise UserError(f"`{command[0]}` failed: {' '.join(done.stderr.split())}")
