@@ -65,6 +65,13 @@ def test_a_suspended_job_that_lost_its_lock_stops(holder, run_copy):
         assert run_copy.is_training()
 
 
+def test_a_dead_jobs_lease_on_a_cache_is_taken_over(holder, run_copy):
+    holder.kill()
+    lease = run_copy.path / ".train.lock.lease"
+    with ss.watchdog.locked(run_copy.path / ".train.lock"):
+        assert "other-node" not in lease.read_text()
+
+
 def test_a_lease_follows_a_renamed_run(holder, run_copy):
     renamed = runs.Run(run_copy.path.rename(run_copy.path.with_name("new")))
     with pytest.raises(ss.UserError, match="Another `train` job"), renamed.locked("train"):
