@@ -75,9 +75,8 @@ class Guard:
                 self.vitals.children.append(Child(psutil.Process(message["child"]), message["rank"]))
         elif "key" in message:
             connection = socket.socket(fileno=self.control.descriptors.pop())
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, message["files"]
-            )  # the leader has a socket for each rank
+            # The leader has a socket for each rank.
+            resource.setrlimit(resource.RLIMIT_NOFILE, message["files"])
             role = Follower if self.orders.rank else Leader
             self.link = role(connection, message["key"], message["world"], self.orders.limit)
         else:

@@ -14,7 +14,6 @@ from typing import Literal
 from scoresteer.errors import UserError
 from scoresteer.settings.job import Slurm
 
-CORES_PER_GPU = 8
 GPU_IDS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 GPU_COUNTS = ("SLURM_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK")
 # A job that is submitted from within another would take the variables that begin so for its own.
@@ -130,8 +129,7 @@ def script(template: str, settings: Slurm, options: Mapping[str, object], **valu
     """Return an sbatch script. In the template, `| quote` makes a value data for the shell."""
     import jinja2  # not at the top, where it would slow every command's start
 
-    cpus = settings.cpus or (CORES_PER_GPU if settings.gpus else None)
-    shared = {"partition": settings.partition, "account": settings.account, "cpus-per-task": cpus}
+    shared = {"partition": settings.partition, "account": settings.account}
     directives = [_directive(name, value) for name, value in {**shared, **options}.items() if value]
     scripts = jinja2.Environment(
         loader=jinja2.PackageLoader("scoresteer.launch.slurm", "scripts"),
@@ -144,7 +142,6 @@ def script(template: str, settings: Slurm, options: Mapping[str, object], **valu
     return scripts.get_template(template).render(
         directives=[*directives, *map(_extra, settings.directives)],
         settings=settings,
-        cpus=cpus,
         python=sys.executable,
         folder=Path.cwd(),
         **values,

@@ -14,6 +14,7 @@ from scoresteer.settings.job import Slurm
 
 log = logging.getLogger(__name__)
 
+CORES_PER_GPU = 8
 GIB = 2**30
 FLOAT = 4  # bytes
 # Allowances, which err high: a job that exceeds its memory is killed.
@@ -85,7 +86,7 @@ def gpu_directives(settings: Slurm) -> list[str]:
 
 def _cores_per_rank(has_gpu: bool, workers: int | None) -> int | None:
     if workers is None:
-        return slurm.CORES_PER_GPU if has_gpu else None
+        return CORES_PER_GPU if has_gpu else None
     return workers + (2 if has_gpu else 1)  # beside a GPU, threads pin batches and write checkpoints
 
 
