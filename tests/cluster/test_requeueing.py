@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import pytest
 import scoresteer as ss
 from scoresteer.errors import would_repeat
 from scoresteer.launch.slurm.commands import host_names
+from scoresteer.launch.slurm.requeueing import requeue_if_due
 from scoresteer.records.run import Run
+from scoresteer.signals import Stopped
 from tests.cluster.test_slurm import logs, queue, submit
 from tests.support import assert_identical, cli, spawn, train_arguments, wait_for
 
@@ -65,6 +68,24 @@ def test_your_own_script_is_requeued_too(slurm, tiny_shards, tmp_path, monkeypat
     job = slurm("sbatch", "--parsable", "--requeue", f"--output={tmp_path}/log", f"--wrap={command}")
     wait_for(lambda: not queue(slurm), 600)
     assert restarts(slurm, job) == 2 and Run(tmp_path).read_status()["state"] == "finished"
+
+
+SIGNALLED = """
+import os, signal
+os.kill(os.getpid(), signal.SIGTERM)
+print("RUNNING N/A None")
+"""
+
+
+def test_the_sigterm_of_a_requeue_does_not_cut_its_commands_short(tmp_path, monkeypatch, caplog):
+    for name in ("squeue", "scontrol"):
+        (tmp_path / name).write_text(f"#!{sys.executable}{SIGNALLED}")
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with caplog.at_level("INFO", "scoresteer"):
+        requeue_if_due(Run(tmp_path), Stopped(signal.SIGUSR1))
+    assert caplog.messages == ["Requeueing job 7."]
 
 
 def test_failures_are_bounded_unless_there_is_progress(slurm, start):

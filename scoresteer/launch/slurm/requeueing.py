@@ -63,6 +63,8 @@ def requeue_if_due(run: Run, stop: signals.Stopped) -> None:
     job = slurm.current_job()
     if job is None or VERDICT in os.environ:
         return
+    # A requeue or a time limit sends SIGTERM to every process. The commands inherit this block.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)
     try:
         ending = slurm.ending_of(job)
         if ending in ("timed out", "preempted") or (ending is None and _is_warning(stop)):
@@ -70,3 +72,5 @@ def requeue_if_due(run: Run, stop: signals.Stopped) -> None:
             slurm.requeue(job)
     except UserError as error:
         log.warning("Job %s is not requeued from here, so its script has to do that: %s", job, error)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
