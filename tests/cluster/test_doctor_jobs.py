@@ -54,7 +54,7 @@ def test_the_doctors_script_asks_for_what_training_does(tiny_shards, tmp_path):
     training = ss.submit("cifar10", out, keys, dry_run=True).script.splitlines()
     doctor = ss.submit("cifar10", out, keys, dry_run=True, doctor=True).script.splitlines()
     own = [line for line in doctor if line.startswith("#SBATCH") and line not in training]
-    assert own == ["#SBATCH --job-name=doctor", "#SBATCH --time=10", "#SBATCH --no-requeue"]
+    assert own == ["#SBATCH --job-name=doctor", "#SBATCH --time=20", "#SBATCH --no-requeue"]
     assert {"#SBATCH --gpus-per-node=8", "#SBATCH --nodes=4"} <= set(doctor)
     assert shlex.split(doctor[-1])[4:] == [
         str(out),

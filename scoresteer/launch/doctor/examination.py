@@ -17,7 +17,7 @@ from scoresteer.records.diagnosis import Diagnosis, Finding, fault, ok
 from scoresteer.settings.evaluation import Judging
 from scoresteer.settings.job import Trainer
 
-TIMEOUT = 60.0
+TIMEOUT = 300.0  # a healthy node can take minutes to import torch over a network, or to compile
 LONGEST_TIMEOUT = 3600.0
 REMOVAL_SECONDS = 10.0
 ABSENT = (

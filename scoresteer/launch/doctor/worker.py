@@ -152,7 +152,7 @@ class Worker:
 
     def _together(self, check: Callable[[], Outcome]) -> list[Outcome]:
         if self.layout.nodes * self.layout.per_node == 1:
-            return [skipped("There is one rank. Run this under srun or torchrun, or give --devices.")]
+            return [skipped("One rank does not need it. To try several, use srun, torchrun or --devices.")]
         return [check()]
 
 

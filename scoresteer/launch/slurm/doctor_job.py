@@ -7,7 +7,7 @@ from pathlib import Path
 from scoresteer.launch.slurm import commands as slurm
 from scoresteer.settings.config import Config
 
-MINUTES = 10  # enough for several checks to hang
+MINUTES = 20  # enough for three checks to hang
 
 
 def script(out: Path, config: Config, allocation: Mapping[str, object]) -> str:
