@@ -112,6 +112,20 @@ def test_failures_are_bounded_unless_there_is_progress(slurm, start):
     assert restarts(slurm, no_gpu_job) == 0 and "asked for GPUs, but sees none" in cli("status", no_gpu.path)
 
 
+def test_time_warnings_with_no_new_checkpoint_are_bounded(slurm, start):
+    earlier = "printf 'then\\t%s\\tnone\\trequeued\\tNear.\\n' $SLURM_JOB_ID >>slurm/restarts.tsv"
+    lines = [
+        f'[ "$SLURM_RESTART_COUNT" ] || for _ in $(seq 9); do {earlier}; done',
+        '[ "$SLURM_RESTART_COUNT" = 2 ] && exit',
+        'echo warned Near. >"$SCORESTEER_VERDICT"',
+        "exit 138",
+    ]
+    run, job = start("run", "\n".join(lines))
+    wait_for(lambda: not queue(slurm))
+    assert events(run) == [*["requeued"] * 10, "gave-up"] and restarts(slurm, job) == 1
+    assert "Raise slurm.time" in cli("status", run.path)
+
+
 def test_lost_nodes_are_bounded_too(slurm, start):
     run, job = start("run", "touch up\nexec sleep 600", "--nodes", 2, "slurm.retries=1")
     for _ in range(2):

@@ -29,6 +29,16 @@ count_failure() {
   note failed "$1" || give_up "Failures cannot be counted, as $restarts cannot be written. $1"
 }
 
+# count_warning CAUSE: give up after ten time warnings at the same checkpoint.
+count_warning() {
+  local earlier
+  earlier=$(cut -f 2-5 "$restarts" | grep -cxF "$job"$'\t'"$(newest_checkpoint)"$'\t'requeued$'\t'"$1")
+  if [ "$earlier" -ge 10 ]; then
+    give_up "Its time ran out $((earlier + 1)) times at one checkpoint. Raise slurm.time, or lower evaluation.n."
+  fi
+  note requeued "$1"
+}
+
 # Set `state`, `reason`, and `preempted` if SLURM has begun to preempt the job.
 ask_slurm() {
   read -r state preempted reason < <(
@@ -102,7 +112,7 @@ elif [ -n "$preempted" ]; then  # SLURM does not requeue a job that exits within
   note requeued "The job was preempted."
   requeue "The job was preempted."
 elif [ "$verdict" = warned ]; then
-  note requeued "$cause"
+  count_warning "$cause"  # a cell of the grid that outlasts an allocation would start over for ever
   requeue "$cause"
 elif [ "$verdict" = stopped ]; then
   note stopped "The job was stopped by a signal."
