@@ -127,10 +127,10 @@ def test_time_warnings_with_no_new_checkpoint_are_bounded(slurm, start):
 
 
 def test_lost_nodes_are_bounded_too(slurm, start):
-    run, job = start("run", "touch up\nexec sleep 600", "--nodes", 2, "slurm.retries=1")
-    for _ in range(2):
-        wait_for((run.path / "up").exists)
-        (run.path / "up").unlink()
+    lines = "touch up-${SLURM_RESTART_COUNT:-0}\nexec sleep 600"
+    run, job = start("run", lines, "--nodes", 2, "slurm.retries=1")
+    for allocation in range(2):
+        wait_for((run.path / f"up-{allocation}").exists)
         slurm("scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
         slurm("scontrol", "update", "NodeName=node2", "State=RESUME")
     wait_for(lambda: not queue(slurm))
