@@ -38,6 +38,10 @@ class DiskFull(UserError, OSError):
     """A write found no room."""
 
 
+class Outage(UserError):
+    """A network or a file system failed, and may work again later."""
+
+
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     """Yield the error and those that it was raised over: libraries put their own on top of the system's."""
     while error is not None:
@@ -75,14 +79,17 @@ def would_repeat(error: BaseException) -> bool:
         return memory == "GPU"  # the host's may have gone to a leak, or to another job
     if disk_full(error):
         return True
-    return isinstance(error, UserError) and not any(map(_is_outage, _chain(error)))
+    return isinstance(error, UserError) and not is_outage(error)
 
 
-def _is_outage(error: BaseException) -> bool:
-    """Return whether a network or a file system failed."""
-    if isinstance(error, ConnectionError | TimeoutError):
-        return True
-    return isinstance(error, OSError) and error.errno in OUTAGES
+def is_outage(error: BaseException) -> bool:
+    """Return whether the failure of a network or a file system caused `error`."""
+    for cause in _chain(error):
+        if isinstance(cause, Outage | ConnectionError | TimeoutError):
+            return True
+        if isinstance(cause, OSError) and cause.errno in OUTAGES:
+            return True
+    return False
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

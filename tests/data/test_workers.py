@@ -1,5 +1,6 @@
 """Loader workers that die or freeze are replaced, and nothing is lost."""
 
+import errno
 import gc
 import os
 import signal
@@ -10,7 +11,9 @@ import psutil
 import pytest
 import torch
 
+from scoresteer.datamodules.shards import requests
 from scoresteer.datamodules.stream.workers import MOST_RESTARTS, prefetch
+from scoresteer.errors import UserError, would_repeat
 from scoresteer.jobs.failures import explain
 from tests.support import assert_identical, during_step, spawn, train
 
@@ -42,6 +45,26 @@ def test_a_workers_error_keeps_its_type_and_its_traceback():
     with pytest.raises(ZeroDivisionError, match="in <lambda>"):
         list(prefetch(lambda task: 1 / task, range(-2, 2), workers=2))
     assert not workers()
+
+
+@pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.parametrize(
+    ("location", "failure", "repeats"),
+    [
+        ("/shard.tar", OSError(errno.ESTALE, "Stale file handle"), False),
+        ("memory://shard.tar", ConnectionResetError(), False),
+        ("memory://shard.tar", PermissionError(), True),
+        ("/shard.tar", IsADirectoryError(errno.EISDIR, "Is a directory"), True),
+    ],
+)
+def test_a_job_that_meets_an_outage_may_be_requeued(location, failure, repeats, count, monkeypatch):
+    def read(files):
+        raise failure
+
+    monkeypatch.setattr(requests, "RETRY_SECONDS", ())
+    with pytest.raises(UserError, match="Cannot read") as caught:
+        list(prefetch(lambda task: requests.request(location, read), range(1), workers=count))
+    assert would_repeat(caught.value) == repeats
 
 
 def test_training_is_unchanged_by_a_killed_and_a_frozen_worker(tiny_shards, tiny_run, tmp_path, caplog):

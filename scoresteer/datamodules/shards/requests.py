@@ -10,7 +10,7 @@ import fsspec
 from fsspec import AbstractFileSystem
 
 from scoresteer.datamodules.shards.locations import is_http, is_remote, shown
-from scoresteer.errors import UserError, require
+from scoresteer.errors import Outage, UserError, is_outage, require
 from scoresteer.terminal import printable
 from scoresteer.watchdog import patient
 
@@ -104,7 +104,8 @@ def _explained(failure: BaseException, location: str) -> UserError:
         return Absent(f"{start}: it does not exist.")
     message = f"{start}: {_cause(failure, location)}."
     if not is_remote(location):
-        return UserError(message)
+        return Outage(message) if is_outage(failure) else UserError(message)
     if isinstance(failure, PermissionError) or _status(failure) in (401, 403):
         return Denied(f"{message} Check the credentials in fsspec's configuration.")
-    return UserError(f"{message} Check the address, the server and fsspec's configuration, and start again.")
+    kind = Outage if _is_transient(failure) else UserError
+    return kind(f"{message} Check the address, the server and fsspec's configuration, and start again.")

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch._utils import ExceptionWrapper
 
-from scoresteer.errors import UserError
+from scoresteer.errors import Outage, UserError, is_outage
 from scoresteer.watchdog import beat, watch
 
 _CAN_GUARD = hasattr(signal, "sigtimedwait")  # Linux, and so every SLURM cluster.
@@ -81,7 +81,8 @@ def _answer(function: Callable[[int], object], task: int) -> memoryview:
         result = function(task)
         return ForkingPickler.dumps(_PipedDict(result) if isinstance(result, dict) else result)
     except UserError as error:  # Without the traceback that a wrapper adds to the message.
-        return ForkingPickler.dumps(UserError(str(error)))
+        kind = Outage if is_outage(error) else UserError  # Pickling drops the causes.
+        return ForkingPickler.dumps(kind(str(error)))
     except Exception:
         return ForkingPickler.dumps(ExceptionWrapper(where="in a loader worker"))
 
