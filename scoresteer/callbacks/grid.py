@@ -54,6 +54,7 @@ class GuidanceGrid(EachStep):
         every: int | None = None,
         n: int | None = None,
         scales: Sequence[float] | None = None,
+        internal_scales: Sequence[float] | None = None,
         strengths: Sequence[float] | None = None,
         steps: int | None = None,
         step_counts: Sequence[int] | None = None,
@@ -72,6 +73,7 @@ class GuidanceGrid(EachStep):
             "every": every,
             "n": n,
             "scales": scales,
+            "internal_scales": internal_scales,
             "strengths": strengths,
             "steps": steps,
             "step_counts": step_counts,
@@ -110,7 +112,8 @@ class GuidanceGrid(EachStep):
         super().on_train_start(trainer, module)
         objective = objective_of(module)
         settings = self.settings
-        if self.grid and (settings.intervals or settings.ema_lengths or settings.step_counts or self.metrics):
+        has_axes = settings.intervals or settings.ema_lengths or settings.step_counts
+        if self.grid and (has_axes or settings.internal_scales != (1.0,) or self.metrics):
             self.grid.plan([self._candidate(objective)])  # a mistake should not wait for the first grid
         self.on_step(trainer, objective)  # a resumed run may have been stopped during this step's grid
 

@@ -1,6 +1,6 @@
 """Schedules, denoisers, losses and samplers, in plain torch."""
 
-from scoresteer.diffusion.denoiser import Denoiser, Guided, NetworkDenoiser
+from scoresteer.diffusion.denoiser import Denoiser, Guided, Heads, NetworkDenoiser
 from scoresteer.diffusion.mixture import GaussianMixture
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.sampling import integrate, sample
@@ -17,6 +17,7 @@ __all__ = [
     "Flow",
     "GaussianMixture",
     "Guided",
+    "Heads",
     "Heun",
     "Multistep",
     "NetworkDenoiser",

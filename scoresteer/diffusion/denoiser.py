@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -164,6 +165,13 @@ def network_inputs(schedule: Schedule, x: Tensor, t: Tensor) -> tuple[Tensor, Te
     return x / per_sample(torch.hypot(*schedule(t)), x), u
 
 
+class Heads(NamedTuple):
+    """What a network returns if its `has_weak_head` is True: two predictions of one kind, shaped like x."""
+
+    full: Tensor
+    weak: Tensor
+
+
 class NetworkDenoiser(Denoiser):
     """A denoiser made of any `network(x, u, condition)` that returns the `prediction`, shaped like x.
 
@@ -198,6 +206,8 @@ class NetworkDenoiser(Denoiser):
         self.prediction = prediction
         self.autocast: torch.dtype | None = None
         self.may_compile = True
+        self._internal_scale = 1.0
+        self._weak_estimates: list[Tensor] | None = None
         self.source: tuple[str, int | None] | None = None  # the name and step that `ss.load` was given
         if 0 < self.label_count < len(classes):
             raise UserError(
@@ -218,9 +228,34 @@ class NetworkDenoiser(Denoiser):
     def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
         with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():
             output = self.output(x, t, condition)
+        if isinstance(output, Heads):
+            weak = output.weak.to(x.dtype)
+            if self._weak_estimates is not None:
+                self._weak_estimates.append(to_clean(self.prediction, self.schedule, weak, x, t))
+            # Also at scale 1, which gives the full head exactly: DDP waits for a gradient of every weight.
+            output = torch.lerp(weak, output.full.to(x.dtype), self._internal_scale)
         return to_clean(self.prediction, self.schedule, output.to(x.dtype), x, t)
 
-    def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+    @contextmanager
+    def at_internal_scale(self, scale: float) -> Iterator[None]:
+        """Multiply the step from the weak head's estimate to the full one by `scale` inside the block."""
+        before = self._internal_scale
+        self._internal_scale = before * scale
+        try:
+            yield
+        finally:
+            self._internal_scale = before
+
+    @contextmanager
+    def weak_estimates(self) -> Iterator[list[Tensor]]:
+        """Give a list that gets the weak head's clean estimate from each call inside the block."""
+        self._weak_estimates = []
+        try:
+            yield self._weak_estimates
+        finally:
+            self._weak_estimates = None
+
+    def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor | Heads:
         """Return the network's own prediction. Override it for a network that takes other inputs."""
         return self.network(*network_inputs(self.schedule, x, t), condition)
 
@@ -228,3 +263,9 @@ class NetworkDenoiser(Denoiser):
 def networks_in(model: nn.Module) -> list[NetworkDenoiser]:
     """Return every `NetworkDenoiser` that the model is or holds, the outermost first."""
     return [part for part in model.modules() if isinstance(part, NetworkDenoiser)]
+
+
+def with_weak_head(model: nn.Module) -> NetworkDenoiser | None:
+    """Return the outermost `NetworkDenoiser` that the model is or holds, if its network has a weak head."""
+    outermost = next((part for part in model.modules() if isinstance(part, NetworkDenoiser)), None)
+    return outermost if outermost and getattr(outermost.network, "has_weak_head", False) else None

@@ -41,5 +41,9 @@ def denoising_loss(
 ) -> Tensor:
     """Return (B,) losses w(t) mean((D(x_t, t, y) - x_0)^2), for x_t = alpha_t x_0 + sigma_t z."""
     estimate = denoiser(denoiser.schedule.diffuse(clean, noise, t), t, condition)
-    error = (estimate - clean).square().reshape(len(clean), -1).mean(1)
-    return loss_weight(weighting, denoiser.schedule, t) * error
+    return weighted_error(estimate, clean, loss_weight(weighting, denoiser.schedule, t))
+
+
+def weighted_error(estimate: Tensor, clean: Tensor, weight: Tensor) -> Tensor:
+    """Return (B,) weight mean((estimate - clean)^2)."""
+    return weight * (estimate - clean).square().reshape(len(clean), -1).mean(1)

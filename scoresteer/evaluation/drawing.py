@@ -1,11 +1,11 @@
 """Drawing the samples of one cell across the ranks, and keeping what the metrics need of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
@@ -21,6 +21,7 @@ from scoresteer.evaluation.sheets import preview_layout
 from scoresteer.pixels import to_pixels
 from scoresteer.records.cells import Point
 from scoresteer.settings.evaluation import Evaluation
+from scoresteer.steering.internal import internally_guided
 from scoresteer.steering.sweep import Sweep
 
 PER_IMAGE = "adherence/"  # starts the names of the figures that have one value for each image
@@ -41,6 +42,15 @@ class Candidate(NamedTuple):
     settings: Evaluation
     variants: Variants | None = None
     label: str = ""
+
+
+@contextmanager
+def at_point(model: nn.Module, point: Point) -> Iterator[None]:
+    """Give the model the point's adapter strength and internal scale inside the block."""
+    adapted = adapted_in(model)
+    at_strength = adapted.at(point.strength) if adapted else nullcontext()
+    with at_strength, internally_guided(model, point.internal_scale):
+        yield
 
 
 class Drawing:
@@ -114,9 +124,7 @@ class Drawing:
                 unpooled.append(images)
                 yield self._measured(index, images, condition)
 
-        adapted = adapted_in(self.sweep.model)
-        at_strength = adapted.at(point.strength) if adapted else nullcontext()
-        with at_strength, fast_sampling(self.sweep.model, self.calls), torch.no_grad():
+        with at_point(self.sweep.model, point), fast_sampling(self.sweep.model, self.calls), torch.no_grad():
             draws = assemble(stop - start, chunks())
         if ranks.most(not finite):  # on all ranks together, so that they can go on to other work
             raise UserError(

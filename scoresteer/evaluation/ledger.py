@@ -97,7 +97,8 @@ class Ledger:
     def _place(self, cell: Cell) -> tuple[object, ...]:
         """Return the key that sorts the rows of the table."""
         method = list(self.result.methods).index(cell.method) if cell.method else 0
-        return method, cell.ema or 0, cell.steps or 0, cell.interval or (), cell.strength, cell.scale
+        variant = cell.ema or 0, cell.steps or 0, cell.interval or (), cell.strength, cell.internal_scale
+        return method, *variant, cell.scale
 
     def _draws(self, point: Point) -> Path:
         return self.folder / self.result.name / "draws" / self.result.weights / point.stem

@@ -19,11 +19,12 @@ from scoresteer.records.figures import ADHERENCE, FIGURES, built_in
 from scoresteer.records.protocol import Axes, MethodProtocol, MetricProtocol, Protocol
 from scoresteer.records.result import MethodScales, Result
 from scoresteer.settings.evaluation import no_such_average
+from scoresteer.steering.internal import require_weak_head
 
 MOST_CELLS = 1000
 MOST_METHODS = 20  # each two are compared
 TOO_FEW = "Evaluation needs at least two real images. Set evaluation.every=0 to do without."
-HEADINGS = ("method", "scale", "strength", "steps", "interval", "EMA", "n", GAP)
+HEADINGS = ("method", "scale", "internal scale", "strength", "steps", "interval", "EMA", "n", GAP)
 
 
 class Judge(NamedTuple):
@@ -98,7 +99,7 @@ def _scales(candidate: Candidate) -> MethodScales:
 
 
 def _axes(candidate: Candidate) -> dict[str, Sequence[object]]:
-    """Return those of the steps, intervals and EMA lengths that the settings vary."""
+    """Return those of the steps, intervals, EMA lengths and internal scales that the settings vary."""
     sweep = candidate.sweep
     settings = candidate.settings
     if settings.strengths != (1.0,) and not adapted_in(sweep.model):
@@ -117,6 +118,9 @@ def _axes(candidate: Candidate) -> dict[str, Sequence[object]]:
     }
     if candidate.variants is None and any(axes.values()):
         raise UserError("To vary the steps or the interval, give the grid its `variants` too.")
+    if settings.internal_scales != (1.0,):
+        require_weak_head(sweep.model)
+        axes["internal_scale"] = settings.internal_scales
     return {name: values for name, values in axes.items() if values}
 
 

@@ -46,6 +46,7 @@ def evaluate(
     data: PathLike | ShardDataModule | None = None,
     out: PathLike | None = None,
     scales: Sequence[float] | float | str | None = None,
+    internal_scales: Sequence[float] | float | str | None = None,
     methods: Sequence[MethodSource] | MethodSource | None = None,
     n: int | None = None,
     features: str | None = None,
@@ -80,6 +81,7 @@ def evaluate(
         data: The real images: shards, or their DataModule. By default, those that the run trained on.
         out: A folder for the results and the report. By default a run's own, and for other models none.
         scales: The guidance scales to try.
+        internal_scales: The scales of internal guidance to try with each, for a model with a weak head.
         methods: The guidance methods to compare on the same noise and labels. Each is a name,
             "file.py:Class", or a class or function that takes (base, scale). By default, the model's own.
         n: Samples per cell.
@@ -109,6 +111,7 @@ def evaluate(
         raise UserError(f"rank_by is the name of a figure or of a metric; got a {type(rank_by).__name__}.")
     changes = grid_changes(
         scales=scales,
+        internal_scales=internal_scales,
         strengths=strengths,
         n=n,
         steps=steps,

@@ -34,6 +34,8 @@ class Samples:
     adapters: list[tuple[str, float]] | None = None
     """The name and strength of each adapter that was stacked on. None for a model without any."""
     strength: float | None = None
+    internal_scale: float | None = None
+    """None for a model without a weak head."""
     figures: dict[str, float] | None = None
     """What a method that estimates Z learned, such as `log_z`. Only rank 0 has them."""
 
@@ -51,7 +53,7 @@ class Samples:
     def summary(self) -> dict[str, object]:
         """Return the contents of samples.json."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "folder"}
-        for key in ("adapters", "strength", "figures"):
+        for key in ("adapters", "strength", "internal_scale", "figures"):
             if values[key] is None:
                 del values[key]
         return values

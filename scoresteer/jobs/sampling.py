@@ -4,7 +4,7 @@ import math
 import os
 import uuid
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from scoresteer import ranks
 from scoresteer.adapters.adapted import adapted_in
-from scoresteer.diffusion.denoiser import Denoiser
+from scoresteer.diffusion.denoiser import Denoiser, with_weak_head
 from scoresteer.errors import UserError
+from scoresteer.evaluation.drawing import at_point
 from scoresteer.evaluation.fast_sampling import common_batch, fast_sampling
 from scoresteer.evaluation.progress import carry_on, in_step
 from scoresteer.files import write_json
@@ -45,7 +46,7 @@ from scoresteer.networks.weights import digest, short_hash
 from scoresteer.pixels import to_pixels
 from scoresteer.records.cells import Point
 from scoresteer.settings import adaptation
-from scoresteer.settings.evaluation import Sampling
+from scoresteer.settings.evaluation import Sampling, checked_internal_scale
 from scoresteer.steering.population import pooled
 from scoresteer.steering.sweep import Sweep
 
@@ -57,6 +58,7 @@ class _Axes(NamedTuple):
     """The other axes of the grid. Each is None if it is left to the best cell."""
 
     scale: float | None
+    internal_scale: float | None
     strength: float | None
     ema: float | None
 
@@ -75,6 +77,7 @@ def write_samples(
     adapters: Words | None = None,
     strength: float | None = None,
     scale: float | None = None,
+    internal_scale: float | None = None,
     method: MethodSource | None = None,
     reward: RewardSource | None = None,
     guide: GuideSource | None = None,
@@ -107,6 +110,7 @@ def write_samples(
         adapters: Adapters to stack on, each as NAME or NAME:STRENGTH.
         strength: Multiplies every adapter's effect; 0 is the base.
         scale: The guidance scale, in the method's own convention.
+        internal_scale: The scale of internal guidance, for a model with a weak head; 1 is none.
         method: A registered name, "file.py:Class", or a class or callable (base, scale) -> Denoiser.
         reward: The reward that the method needs: a name as `--reward` takes it, or a function.
         guide: The guide that the method needs: a run, a checkpoint, an export or a network.
@@ -126,7 +130,7 @@ def write_samples(
     given = _given_settings(
         n=n, steps=steps, sampler=sampler, interval=interval, seed=seed, batch_size=batch_size
     )
-    axes = _checked_axes(scale, strength, ema)
+    axes = _checked(_Axes(scale, internal_scale, strength, ema))
     conditions = Conditions(
         label=as_labels(label),
         text=as_words(prompt),
@@ -169,7 +173,7 @@ def write_samples(
     if adapted is None and point.strength != 1:
         raise UserError(f"{name} has no adapter for --strength to scale. Add one with --adapter.")
 
-    with evaluating(sweep.model), adapted.at(point.strength) if adapted else nullcontext():
+    with evaluating(sweep.model), at_point(sweep.model, point):
         values = condition_values(conditions, opened, sweep, point.scale, settings.n)
         all_classes = {"label": list(sweep.classes)} if "label" in values else {}
         samples = Samples(
@@ -186,6 +190,7 @@ def write_samples(
             conditions=all_classes | conditions.given,
             adapters=stack if adapted else None,
             strength=point.strength if adapted else None,
+            internal_scale=point.internal_scale if with_weak_head(sweep.model) else None,
         )
         return _write(samples, sweep, values, settings.batch_size, npz)
 
@@ -195,12 +200,15 @@ def _given_settings(**arguments: object) -> Sampling:
     return Sampling.given({key: value for key, value in arguments.items() if value is not None})
 
 
-def _checked_axes(scale: float | None, strength: float | None, ema: float | None) -> _Axes:
+def _checked(axes: _Axes) -> _Axes:
+    scale = axes.scale
     if scale is not None and not 0 <= scale < math.inf:
         raise UserError(f"--scale {scale:g}: it should be at least 0 (0 is unconditional, 1 conditional).")
-    if strength is not None:
-        adaptation.checked(strength)
-    return _Axes(scale, strength, ema)
+    if axes.internal_scale is not None:
+        checked_internal_scale(axes.internal_scale)
+    if axes.strength is not None:
+        adaptation.checked(axes.strength)
+    return axes
 
 
 def _with_best(given: Sampling, axes: _Axes, best: BestSettings) -> tuple[Sampling, _Axes]:
@@ -208,7 +216,8 @@ def _with_best(given: Sampling, axes: _Axes, best: BestSettings) -> tuple[Sampli
     defaults = {"steps": best.steps, "sampler": best.sampler, "interval": best.interval}
     settings = Sampling.given(defaults | given.model_dump(exclude_unset=True))
     scale = best.scale if axes.scale is None else axes.scale
-    return settings, axes._replace(scale=scale)
+    internal_scale = best.internal_scale if axes.internal_scale is None else axes.internal_scale
+    return settings, axes._replace(scale=scale, internal_scale=internal_scale)
 
 
 def _with_own_strength(axes: _Axes, model: Denoiser) -> _Axes:

@@ -1,5 +1,6 @@
 """Conditional denoising score matching, with the condition dropout of classifier-free guidance."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 
 from scoresteer.diffusion.conditions import Condition, blank, drop
-from scoresteer.diffusion.denoiser import Denoiser
-from scoresteer.diffusion.losses import denoising_loss, training_times
+from scoresteer.diffusion.denoiser import Denoiser, with_weak_head
+from scoresteer.diffusion.losses import denoising_loss, loss_weight, training_times, weighted_error
 from scoresteer.diffusion.randomness import Randomness
 from scoresteer.diffusion.schedules import Schedule
 from scoresteer.errors import UserError
@@ -21,12 +22,13 @@ from scoresteer.settings.training import Loss
 class Denoising:
     """The denoising loss of one batch, with the draws that it used."""
 
-    loss: Tensor  # (B,)
+    loss: Tensor  # (B,) with the weak head's part, if the model has one
     clean: Tensor  # (B, *shape) x_0
     noise: Tensor  # (B, *shape) z
     t: Tensor  # (B,)
     condition: Condition  # as the model saw it, after dropout
     schedule: Schedule
+    weak_loss: Tensor | None = None  # (B,) before `loss.weak_weight`
 
     @property
     def noisy(self) -> Tensor:
@@ -66,15 +68,24 @@ class ConditionalDSM(Objective[Denoiser]):
 
     def losses(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Losses:
         denoising = self.denoise(model, x, condition, randomness)
-        return Losses({"loss": denoising.loss}, denoising.noise_fraction)
+        figures = {"loss": denoising.loss}
+        if denoising.weak_loss is not None:
+            figures["weak_loss"] = denoising.weak_loss
+        return Losses(figures, denoising.noise_fraction)
 
     def denoise(self, model: Denoiser, x: Tensor, condition: Condition, randomness: Randomness) -> Denoising:
         """Draw times and noise, and call the model once. The arguments are those of `losses`."""
         t = training_times(model.schedule, randomness.fork("time").uniform(), self.loss.times)
         noise = randomness.fork("noise").normal(x.shape[1:])
         condition = self.dropout(condition, randomness.fork("dropout").uniform())
-        loss = denoising_loss(model, x, noise, t, condition, self.loss.weighting)
-        return Denoising(loss, x, noise, t, condition, model.schedule)
+        network = with_weak_head(model)
+        with network.weak_estimates() if network else nullcontext() as weak:
+            loss = denoising_loss(model, x, noise, t, condition, self.loss.weighting)
+        weak_loss = None
+        if weak:
+            weak_loss = weighted_error(weak[-1], x, loss_weight(self.loss.weighting, model.schedule, t))
+            loss = loss + self.loss.weak_weight * weak_loss
+        return Denoising(loss, x, noise, t, condition, model.schedule, weak_loss)
 
     def dropout(self, condition: Condition, draw: Tensor) -> Condition:
         """Return the condition, made null in the rows whose uniform `draw` (B,) is below p.

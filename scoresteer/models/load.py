@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from scoresteer.adapters.adapted import adapted_in
+from scoresteer.diffusion.conditions import Condition
 from scoresteer.diffusion.denoiser import Denoiser, NetworkDenoiser
 from scoresteer.diffusion.sampling import Request, sample
 from scoresteer.models.loading import Opened, as_denoiser, open_model
 from scoresteer.networks.hardware import default_device
 from scoresteer.steering.cfg import CFG
+from scoresteer.steering.internal import internally_guided
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,19 @@ class BestSettings:
     sampler: str
     interval: tuple[float, float] | None
     ema: float | None
+    internal_scale: float = 1.0
 
 
 class AtBest(CFG):
-    """A model under CFG at its best `settings`, with that EMA and adapter strength."""
+    """A model under CFG at its best `settings`, with that EMA, adapter strength and internal guidance."""
 
     def __init__(self, base: Denoiser, settings: BestSettings) -> None:
         super().__init__(base, settings.scale, settings.interval)
         self.settings = settings
+
+    def forward(self, x: Tensor, t: Tensor, condition: Condition = None) -> Tensor:
+        with internally_guided(self.base, self.settings.internal_scale):
+            return super().forward(x, t, condition)
 
     def sample(self, n: int | Tensor, condition: Request = None, seed: int = 0) -> Tensor:
         """Return `ss.sample` of this model, with the best sampler and number of steps."""
@@ -76,6 +83,7 @@ def _at_best(opened: Opened, name: str, ema: float | None) -> AtBest:
         sampler=evaluation.sampler,
         interval=cell.get("interval", evaluation.interval),
         ema=ema or cell.get("ema") or opened.default_ema,
+        internal_scale=cell.get("internal_scale", 1.0),
     )
     model = as_denoiser(opened.at(None if ema else cell.get("ema")).model, name)
     if adapted := adapted_in(model):

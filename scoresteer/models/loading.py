@@ -95,6 +95,7 @@ class Opened:
             "steps": steps,
             "interval": sweep.method.get("interval"),
             "ema": self.default_ema,
+            "internal_scale": 1.0,
         }
         return winner(self.results, sweep.method, self.step, evaluation, usual, self.lengths, fixed)
 

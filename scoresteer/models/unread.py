@@ -13,7 +13,7 @@ TASK_SECTIONS = sorted(
 )
 # `sample` reads the rest of the section.
 GRID = (
-    *("n", "scales", "strengths", "step_counts", "intervals", "ema_lengths", "search"),
+    *("n", "scales", "internal_scales", "strengths", "step_counts", "intervals", "ema_lengths", "search"),
     *("features", "weights", "reference_size"),
 )
 UNUSED_BY_FIT = ("limit_test_batches", "limit_predict_batches", "model_registry")

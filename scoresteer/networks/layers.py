@@ -49,6 +49,12 @@ def modulate(x: Tensor, shift: Tensor, gain: Tensor) -> Tensor:
     return torch.addcmul(shift, normalise(x), 1 + gain)
 
 
+def with_gated_skip(output: Tensor, x: Tensor) -> Tensor:
+    """Return offset + gain x, for an output (B, 2 C, H, W) that holds those two, and an input x."""
+    offset, gain = output.chunk(2, 1)
+    return torch.addcmul(offset, gain, x)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     """Return the attention of queries (B, N, D) to keys and values (B, L, D), as (B, N, D).
 

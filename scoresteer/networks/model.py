@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from scoresteer.diffusion.activations import Activations, measure
 from scoresteer.diffusion.conditions import Condition, fields
-from scoresteer.diffusion.denoiser import NetworkDenoiser, check_labels
+from scoresteer.diffusion.denoiser import Heads, NetworkDenoiser, check_labels
 from scoresteer.diffusion.schedules import SCHEDULES, Schedule
 from scoresteer.errors import UserError
 from scoresteer.networks import hub
@@ -108,7 +108,7 @@ class Model(DescribedDenoiser):
         super().__init__(network, signature, SCHEDULES[architecture.schedule], architecture.prediction)
         self.architecture = architecture
 
-    def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+    def output(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor | Heads:
         given = fields(condition)
         if self.architecture.bare_condition:
             return super().output(x, t, next(iter(given.values()), None))

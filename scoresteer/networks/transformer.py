@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition
+from scoresteer.diffusion.denoiser import Heads
 from scoresteer.networks.anatomy import Anatomy
 from scoresteer.networks.embedding import Embedding
 from scoresteer.networks.encoder_copies import EncoderCopy, TransformerCopy
@@ -18,6 +19,7 @@ from scoresteer.networks.layers import (
     SelfAttention,
     image_shape,
     modulate,
+    with_gated_skip,
     zeroed,
 )
 from scoresteer.settings import model as settings
@@ -74,7 +76,7 @@ class TransformerBlock(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Maps x (B, *shape), noise fractions u (B,) and a condition to a tensor shaped like x.
+    """Maps x (B, *shape), noise fractions u (B,) and a condition to a tensor shaped like x, or to `Heads`.
 
     The sizes are the keys of the config's `model.transformer`, with its limits. `size` holds them.
 
@@ -88,6 +90,7 @@ class Transformer(nn.Module):
         dropout: Dropout inside the MLP.
         local: Start each block with a convolution over neighbouring tokens.
         skip: Add the input to the output, times a predicted gain.
+        weak_head: Add a second head after this many blocks, for internal guidance.
         label: Number of classes, or 0 for no labels.
         vector: Length of the vector condition, or 0 for none.
         text: Width of the text's token embeddings, or 0 for no text.
@@ -105,6 +108,7 @@ class Transformer(nn.Module):
         dropout: float = DEFAULT.dropout,
         local: bool = DEFAULT.local,
         skip: bool = DEFAULT.skip,
+        weak_head: int | None = DEFAULT.weak_head,
         label: int = 0,
         vector: int = 0,
         text: int = 0,
@@ -119,6 +123,7 @@ class Transformer(nn.Module):
             dropout=dropout,
             local=local,
             skip=skip,
+            weak_head=weak_head,
         )
         channels, rows, columns = image_shape(shape)
         patch_values = channels * size.patch**2
@@ -128,12 +133,15 @@ class Transformer(nn.Module):
         self.stem = nn.Linear(patch_values, size.width)
         self.position = nn.Parameter(_sinusoids(*self.grid, size.width))
         self.blocks = nn.ModuleList(TransformerBlock(size, text > 0, self.grid) for _ in range(size.depth))
-        self.modulation = zeroed(Fused(size.width, size.width, 2))
-        self.head = zeroed(nn.Linear(size.width, 2 * patch_values if size.skip else patch_values))
+        outputs = 2 * patch_values if size.skip else patch_values
+        self.modulation, self.head = _output_layers(size.width, outputs)
+        self.has_weak_head = size.weak_head is not None
+        if self.has_weak_head:
+            self.weak_modulation, self.weak_head = _output_layers(size.width, outputs)
         self.patch = size.patch
         self.skip = size.skip
 
-    def forward(self, x: Tensor, u: Tensor, condition: Condition = None) -> Tensor:
+    def forward(self, x: Tensor, u: Tensor, condition: Condition = None) -> Tensor | Heads:
         embedding, context = self.embedding.with_tokens(u, condition)
         embedding = F.silu(embedding)[:, None]
         height, width = x.shape[2:]
@@ -142,15 +150,25 @@ class Transformer(nn.Module):
         h = tokens + self.position
         if has_bfloat16_stream(tokens):
             h = h.bfloat16()
-        for block in self.blocks:
+        weak = None
+        for count, block in enumerate(self.blocks, 1):
             h = block(h, embedding, context)
-        shift, gain = self.modulation(embedding).chunk(2, -1)
-        patches = self.head(modulate(h, shift, gain))
+            if count == self.size.weak_head:
+                weak = self._prediction(self.weak_head, self.weak_modulation(embedding), h, x)
+        full = self._prediction(self.head, self.modulation(embedding), h, x)
+        return full if weak is None else Heads(full, weak)
+
+    def _prediction(self, head: nn.Linear, modulation: Tensor, h: Tensor, x: Tensor) -> Tensor:
+        """Return what a head makes of the tokens h (B, N, width), shaped like x."""
+        height, width = x.shape[2:]
+        patches = head(modulate(h, *modulation.chunk(2, -1)))
         output = F.pixel_shuffle(patches.mT.unflatten(2, self.grid), self.patch)[..., :height, :width]
-        if not self.skip:
-            return output
-        offset, skip_gain = output.chunk(2, 1)
-        return torch.addcmul(offset, skip_gain, x)
+        return with_gated_skip(output, x) if self.skip else output
+
+
+def _output_layers(width: int, outputs: int) -> tuple[Fused, nn.Linear]:
+    """Return a head's modulation, and the head."""
+    return zeroed(Fused(width, width, 2)), zeroed(nn.Linear(width, outputs))
 
 
 def has_bfloat16_stream(tokens: Tensor) -> bool:

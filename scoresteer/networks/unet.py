@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scoresteer.diffusion.conditions import Condition
+from scoresteer.diffusion.denoiser import Heads
 from scoresteer.networks.anatomy import Anatomy, Levels
 from scoresteer.networks.embedding import Embedding
 from scoresteer.networks.encoder_copies import EncoderCopy, UNetCopy, decoder_blocks, trainable_copy
@@ -18,6 +19,7 @@ from scoresteer.networks.layers import (
     SelfAttention,
     image_shape,
     normalise,
+    with_gated_skip,
     zeroed,
 )
 from scoresteer.settings import model as settings
@@ -85,8 +87,29 @@ def _encode(
     return skips, h
 
 
+class WeakHead(nn.Module):
+    """Predicts from the output of the block at `place` on the way down, counted from 1.
+
+    A coarse level has lost the input's detail, so that passes by a gated skip.
+    """
+
+    def __init__(self, size: settings.UNet, place: int, image_channels: int) -> None:
+        super().__init__()
+        level = (place - 1) // size.blocks
+        self.skip_index = place + level  # each level's input is a skip too
+        self.factor = 2**level
+        self.norm = _norm(size.widths[level])
+        outputs = 2 * image_channels * self.factor**2
+        self.head = zeroed(nn.Conv2d(size.widths[level], outputs, 3, padding=1))
+
+    def forward(self, skips: list[Tensor], x: Tensor) -> Tensor:
+        height, width = x.shape[2:]
+        patches = self.head(F.silu(self.norm(skips[self.skip_index])))
+        return with_gated_skip(F.pixel_shuffle(patches, self.factor)[..., :height, :width], x)
+
+
 class UNet(nn.Module):
-    """Maps x (B, *shape), noise fractions u (B,) and a condition to a tensor shaped like x.
+    """Maps x (B, *shape), noise fractions u (B,) and a condition to a tensor shaped like x, or to `Heads`.
 
     The sizes are the keys of the config's `model.unet`, with its limits. `size` holds them.
 
@@ -96,6 +119,7 @@ class UNet(nn.Module):
         blocks: Residual blocks per level on the way down. The way up has one more.
         attention: The levels with attention, counted from 0. The middle always has it.
         dropout: Dropout inside the residual blocks.
+        weak_head: Add a second head after this many blocks of the way down, for internal guidance.
         label: Number of classes, or 0 for no labels.
         vector: Length of the vector condition, or 0 for none.
         text: Width of the text's token embeddings, or 0 for no text.
@@ -109,13 +133,20 @@ class UNet(nn.Module):
         blocks: int = DEFAULT.blocks,
         attention: Sequence[int] = DEFAULT.attention,
         dropout: float = DEFAULT.dropout,
+        weak_head: int | None = DEFAULT.weak_head,
         label: int = 0,
         vector: int = 0,
         text: int = 0,
     ) -> None:
         super().__init__()
         size = settings.UNet.given(
-            {"widths": widths, "blocks": blocks, "attention": attention, "dropout": dropout}
+            {
+                "widths": widths,
+                "blocks": blocks,
+                "attention": attention,
+                "dropout": dropout,
+                "weak_head": weak_head,
+            }
         )
         image_channels = image_shape(shape)[0]
         channels = size.widths[0]
@@ -147,18 +178,22 @@ class UNet(nn.Module):
             self.up.append(stage)
         self.norm = _norm(channels)
         self.head = zeroed(nn.Conv2d(channels, image_channels, 3, padding=1))
+        self.weak = WeakHead(size, size.weak_head, image_channels) if size.weak_head else None
+        self.has_weak_head = self.weak is not None
 
-    def forward(self, x: Tensor, u: Tensor, condition: Condition = None) -> Tensor:
+    def forward(self, x: Tensor, u: Tensor, condition: Condition = None) -> Tensor | Heads:
         embedding, context = self.embedding.with_tokens(u, condition)
         embedding = F.silu(embedding)
         h = self.stem(x).contiguous(memory_format=torch.channels_last)
         skips, h = _encode(self.down, self.middle, h, embedding, context)
+        weak = None if self.weak is None else self.weak(skips, x)
         for level, blocks in enumerate(self.up):
             if level > 0:
                 h = _enlarge(h, skips[-1].shape[2:])
             for block in blocks.children():
                 h = block(torch.cat([h, skips.pop()], 1), embedding, context)
-        return self.head(F.silu(self.norm(h)))
+        full = self.head(F.silu(self.norm(h)))
+        return full if weak is None else Heads(full, weak)
 
 
 class _Copy(UNetCopy):

@@ -47,7 +47,7 @@ def hidden_matrices(model: nn.Module) -> dict[Tensor, int]:
         layer.weight: getattr(layer, "parts", 1)
         for name, layer in model.named_modules()
         if isinstance(layer, Product)
-        and name.rpartition(".")[2] not in ("stem", "head")
+        and name.rpartition(".")[2] not in ("stem", "head", "weak_head")
         and min(len(layer.weight), layer.weight.shape[1:].numel()) >= NARROWEST
     }
 

@@ -19,11 +19,14 @@ class Point(NamedTuple):
     interval: tuple[float, float] | None = None
     ema: float | None = None
     method: str | None = None  # its label
+    internal_scale: float = 1.0
 
     @property
     def variant(self) -> str:
         """All but the scale and the method, in words."""
         words = []
+        if self.internal_scale != 1:
+            words.append(f"internal scale {self.internal_scale:g}")
         if self.strength != 1:
             words.append(f"strength {self.strength:g}")
         if self.steps:
@@ -72,6 +75,7 @@ class Cell(Scores):
     """The figures at one point of the grid."""
 
     scale: float
+    internal_scale: float = 1.0
     strength: float = 1.0
     steps: int | None = None
     interval: tuple[float, float] | None = None
@@ -83,7 +87,7 @@ class Cell(Scores):
 
     @property
     def point(self) -> Point:
-        return Point(self.scale, self.strength, self.steps, self.interval, self.ema, self.method)
+        return Point._make(getattr(self, axis) for axis in Point._fields)
 
     @property
     def name(self) -> str:

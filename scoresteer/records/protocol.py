@@ -33,7 +33,7 @@ class Protocol(Basis):
     sampler: str
     seed: int
     method: dict[str, JsonValue]  # in a grid of several methods, only what they share
-    axes: Axes = Field(default={})  # the methods, steps, intervals and EMAs tried; in a search, every axis
+    axes: Axes = Field(default={})  # those tried, but the scale and the strength; in a search, those too
     search: bool = False
     classes: list[str] = Field(default=[])  # those of the reference, if the model knows only some
     # The shares in which classes were asked for: the reference's, or equal ones, as up to format 2.

@@ -118,9 +118,12 @@ class Result(Record):
             own = self.methods[label] if label else self
             axes = self.protocol.methods[label].axes if label else self.protocol.axes
             outer = [axes.get(name, [None]) for name in ("ema", "steps", "interval")]
-            for (ema, steps, levels), strength, scale in product(product(*outer), self.strengths, own.scales):
-                interval = None if scale == own.neutral_scale else levels
-                yield _point_parser().validate_python((scale, strength, steps, interval, ema, label))
+            internal_scales = axes.get("internal_scale", [1.0])
+            for ema, steps, levels in product(*outer):
+                for strength, internal_scale, scale in product(self.strengths, internal_scales, own.scales):
+                    interval = None if scale == own.neutral_scale else levels
+                    values = scale, strength, steps, interval, ema, label, internal_scale
+                    yield _point_parser().validate_python(values)
 
     @property
     def to_do(self) -> list[Point]:

@@ -1,5 +1,6 @@
 """Settings of sampling and of the guidance grid."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Literal, Self
 
@@ -87,6 +88,8 @@ class Evaluation(Judging, Sampling):
     """Samples per cell. The distance is biased upward at small n; papers use 50,000."""
     scales: Scales = (1.0, 1.25, 1.5, 2.0, 3.0)
     """The guidance scales to try: 0 is unconditional, 1 conditional."""
+    internal_scales: Scales = (1.0,)
+    """The scales of internal guidance to try at each scale, if the network has a weak head; 1 is none."""
     strengths: Scales = (1.0,)
     """The adapter strengths to try at each scale: 0 is the base, 1 as trained."""
     step_counts: StepCounts = ()
@@ -128,6 +131,12 @@ def grid_changes(
         changes["intervals"] = intervals
     Evaluation.given(changes)
     return changes
+
+
+def checked_internal_scale(scale: float) -> float:
+    if not 0 <= scale < math.inf:
+        raise UserError(f"The internal scale {scale:g} should be at least 0. 1 is no internal guidance.")
+    return float(scale)
 
 
 def no_such_average(length: float, kept: Iterable[float]) -> UserError:

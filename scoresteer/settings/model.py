@@ -38,6 +38,8 @@ class Transformer(Section):
     """Start each block with a 3x3 convolution over the tokens and an MLP. Small models then learn sooner."""
     skip: bool = False
     """Add the input to the output, times a predicted gain per value, so that detail bypasses the tokens."""
+    weak_head: PositiveInt | None = None
+    """Add a second head after this many blocks, for internal guidance. About a third of `depth` suits."""
 
     @property
     def weights(self) -> int:
@@ -56,6 +58,12 @@ class Transformer(Section):
             raise ValueError(f"heads={self.heads} must divide width={self.width}.")
         return self
 
+    @model_validator(mode="after")
+    def _weak_head_is_early(self) -> Self:
+        if self.weak_head and self.weak_head >= self.depth:
+            raise ValueError(f"weak_head={self.weak_head} must be below depth={self.depth}.")
+        return self
+
 
 class UNet(Section):
     widths: Annotated[tuple[Channels, ...], Field(min_length=1, max_length=16)] = (128, 256, 256)
@@ -66,6 +74,8 @@ class UNet(Section):
     """Levels with attention, counted from 0. The middle always has it."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout inside the residual blocks."""
+    weak_head: PositiveInt | None = None
+    """Add a second head after this many blocks of the way down, for internal guidance."""
 
     @property
     def weights(self) -> int:
@@ -86,6 +96,13 @@ class UNet(Section):
             raise ValueError(
                 f"attention={list(self.attention)} names a level past the last, {len(self.widths) - 1}."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _weak_head_is_early(self) -> Self:
+        down = len(self.widths) * self.blocks
+        if self.weak_head and self.weak_head > down:
+            raise ValueError(f"weak_head={self.weak_head} lies past the {down} blocks of the way down.")
         return self
 
 

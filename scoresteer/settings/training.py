@@ -27,6 +27,8 @@ class Loss(Section):
     times: Times = Times()
     condition_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Probability that a sample sees the null condition. Classifier-free guidance needs it above 0."""
+    weak_weight: Positive = 0.5
+    """The weight of the weak head's loss, if the network has one."""
 
 
 class Optimizer(Section):

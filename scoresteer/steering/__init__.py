@@ -6,6 +6,7 @@ from scoresteer.steering.cfg import CFG
 from scoresteer.steering.classifier import ClassifierGuidance
 from scoresteer.steering.doob import Doob, doob
 from scoresteer.steering.importance import importance
+from scoresteer.steering.internal import InternalGuidance
 from scoresteer.steering.likelihood import Likelihood
 from scoresteer.steering.population import Result
 from scoresteer.steering.recurrence import Recurrent
@@ -23,6 +24,7 @@ __all__ = [
     "ClassifierGuidance",
     "Doob",
     "Event",
+    "InternalGuidance",
     "Likelihood",
     "Recurrent",
     "Result",

@@ -36,6 +36,7 @@ Out = Annotated[Path | None, typer.Option(help="Folder for the results and the r
 def evaluate(
     model: shared.ModelName,
     scales: Annotated[str | None, shared.option(Evaluation, "scales")] = None,
+    internal_scales: Annotated[str | None, shared.option(Evaluation, "internal_scales")] = None,
     strengths: Annotated[str | None, shared.option(Evaluation, "strengths")] = None,
     adapter: shared.Adapters = None,
     n: Annotated[int | None, shared.option(Evaluation, "n")] = None,
@@ -81,6 +82,7 @@ def evaluate(
             guide=guide,
             options=options,
             adapters=adapters,
+            internal_scales=internal_scales,
             strengths=strengths,
             steps=steps,
             sampler=sampler,

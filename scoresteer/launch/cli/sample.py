@@ -38,6 +38,10 @@ def sample(
         float | None,
         typer.Option(help="Guidance scale. By default the best found, or the model's usual one."),
     ] = None,
+    internal_scale: Annotated[
+        float | None,
+        typer.Option(help="Scale of internal guidance, by a weak head. By default the best found, or 1."),
+    ] = None,
     method: shared.Method = None,
     reward: shared.Reward = None,
     guide: shared.Guide = None,
@@ -84,6 +88,7 @@ def sample(
             adapters=adapter,
             strength=strength,
             scale=scale,
+            internal_scale=internal_scale,
             method=method,
             reward=reward,
             guide=guide,

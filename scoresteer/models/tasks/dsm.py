@@ -32,6 +32,9 @@ class DSM(Task):
             return
         others = tuple(f"model.{name}" for name in BACKBONE_NAMES if name != model.backbone)
         yield Unread(others, "model.backbone", f"model.backbone is {model.backbone}")
+        if model.size.weak_head is None:
+            key = f"model.{model.backbone}.weak_head"
+            yield Unread(("loss.weak_weight", "evaluation.internal_scales"), key, f"{key} is not set")
         reason = "it is for a network of your own, and model.network is not set"
         yield Unread(("model.arguments", "model.digest", "model.bare_condition"), "model.network", reason)
 

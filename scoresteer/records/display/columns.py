@@ -57,6 +57,8 @@ def places(result: Result) -> Columns:
     if result.methods:
         table["method"] = [str(cell.method) for cell in cells]
     table["scale"] = [f"{cell.scale:g}" for cell in cells]
+    if "internal_scale" in axes:
+        table["internal scale"] = [f"{cell.internal_scale:g}" for cell in cells]
     if any(cell.strength != 1 for cell in cells):
         table["strength"] = [f"{cell.strength:g}" for cell in cells]
     if "steps" in axes:
