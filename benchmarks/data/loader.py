@@ -28,8 +28,8 @@ def photographs(count, width, height):
     photo = Image.open(get_sample_data("grace_hopper.jpg"))
     random = np.random.default_rng(0)
     for _ in range(count):
-        left = random.integers(12)
-        top = random.integers(225)
+        left = int(random.integers(12))
+        top = int(random.integers(225))
         file = io.BytesIO()
         photo.crop((left, top, left + 500, top + 375)).resize((width, height)).save(file, "JPEG", quality=90)
         yield file.getvalue()
