@@ -40,6 +40,9 @@ TINY = [
     "wandb.mode=disabled",
 ]
 COMMAND = [sys.executable, "-m", "scoresteer"]
+needs_recent_torch = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="older ones share fewer graphs, and lack collectives on fake tensors"
+)
 
 
 def torchrun(ranks):
