@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from scoresteer.launch.slurm import commands as slurm
+from scoresteer.launch.slurm.rehearsal import fetched_features
 from scoresteer.settings.config import Config
 
 MINUTES = 20  # enough for three checks to hang
@@ -37,12 +38,7 @@ def queue(config: Config, text: str) -> tuple[str, Path]:
     slurm.run_command("sbatch", "--version")
     here = Path.cwd()
     *command, _ = slurm.sbatch_command(here / "doctor.sh", "doctor-%j.log")
-    evaluation = config.evaluation
-    if evaluation.every and evaluation.features != "classifier":
-        from scoresteer.evaluation.features import load_features
-        from scoresteer.models.loading import CPU
-
-        load_features(evaluation.features, evaluation.weights, None, CPU)
+    fetched_features(config)
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:  # private, as it holds the setup lines
         file.write(text)
         file.flush()

@@ -64,8 +64,6 @@ def _rehearse(config: Config, run: Run, with_objective: bool, weightless: bool) 
 
 def _frozen_models(assembly: "Assembly") -> list["nn.Module"]:
     """Return the base, the encoders and the feature extractor, having downloaded them."""
-    from scoresteer.evaluation.features import load_features
-    from scoresteer.models.loading import CPU
     from scoresteer.networks.autoencoder import Autoencoder
     from scoresteer.networks.text import TextEncoder
 
@@ -76,9 +74,18 @@ def _frozen_models(assembly: "Assembly") -> list["nn.Module"]:
         models.append(Autoencoder(signature.autoencoder))
     if signature.text_encoder:
         models.append(TextEncoder(signature.text_encoder))
-    if config.evaluation.every and config.evaluation.features != "classifier":
-        models.append(load_features(config.evaluation.features, config.evaluation.weights, None, CPU))
-    return models
+    return [*models, *fetched_features(config)]
+
+
+def fetched_features(config: Config) -> list["nn.Module"]:
+    """Return the feature extractor, having downloaded it, or nothing if the job needs no such weights."""
+    evaluation = config.evaluation
+    if not evaluation.every or evaluation.features == "classifier":
+        return []
+    from scoresteer.evaluation.features import load_features
+    from scoresteer.models.loading import CPU
+
+    return [load_features(evaluation.features, evaluation.weights, None, CPU)]
 
 
 def _sizes(assembly: "Assembly", modules: Iterable["nn.Module"]) -> Sizes:
