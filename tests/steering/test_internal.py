@@ -15,6 +15,7 @@ from scoresteer.networks import Transformer, UNet
 from scoresteer.optim.muon import hidden_matrices
 from scoresteer.pixels import to_pixels
 from scoresteer.records.display.columns import columns
+from scoresteer.records.display.words import verdict
 from scoresteer.records.run import Run
 from scoresteer.steering import CFG, InternalGuidance
 from tests.support import (
@@ -142,6 +143,13 @@ def test_training_teaches_both_heads_and_scores_every_pair(run):
     assert len({cell.distance for cell in result.cells}) == 4
     assert columns(result)["internal scale"] == ["1", "1", "2", "2"]
     assert len(list((run.evaluations / result.name).glob("*.png"))) == 4
+
+
+@pytest.mark.parametrize("winner", [0, -1])
+def test_the_verdict_says_when_the_highest_internal_scale_wins(run, winner):
+    result = latest_result(run)
+    result.cells[winner].distance = 0
+    assert ("internal scale is the highest" in verdict(result)) == (winner == -1)
 
 
 def test_sampling_takes_the_best_pair_from_a_run_and_from_its_export(run, tmp_path):
