@@ -116,7 +116,7 @@ class Checkpoints(EachStep):
             ranks.first(partial(self._check, module.watched, finished))
         if saving:
             self.save(trainer, module)
-        elif self.step == self.resumed + 1:  # the optimiser's state exists from now on
+        elif self.step == self.resumed + 1:  # this job's first step
             self.writer.prepare(training_tensors(trainer, module))
         if finished:
             self.writer.finish()

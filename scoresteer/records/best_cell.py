@@ -33,7 +33,7 @@ def winner(
         method: The `Sweep.method` that the cell must have been drawn with.
         step: The step of the weights that will be sampled.
         evaluation: That section of the model's config, with the steps that will be sampled.
-        usual: What `sample` would take without any evaluation, on the axes but scale and strength.
+        usual: The steps, interval, EMA length and internal scale that `sample` takes with no evaluation.
         lengths: The EMA lengths that the model still has.
         fixed: The axes that the user gave. The cell nearest to them wins.
     """

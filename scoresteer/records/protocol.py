@@ -33,7 +33,8 @@ class Protocol(Basis):
     sampler: str
     seed: int
     method: dict[str, JsonValue]  # in a grid of several methods, only what they share
-    axes: Axes = Field(default={})  # those tried, but the scale and the strength; in a search, those too
+    # The values tried on each axis that varies. Only a search lists its scales and strengths here.
+    axes: Axes = Field(default={})
     search: bool = False
     classes: list[str] = Field(default=[])  # those of the reference, if the model knows only some
     # The shares in which classes were asked for: the reference's, or equal ones, as up to format 2.

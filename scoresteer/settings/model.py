@@ -39,7 +39,7 @@ class Transformer(Section):
     skip: bool = False
     """Add the input to the output, times a predicted gain per value, so that detail bypasses the tokens."""
     weak_head: PositiveInt | None = None
-    """Add a second head after this many blocks, for internal guidance. About a third of `depth` suits."""
+    """Add a second head after this many blocks, for internal guidance. Its paper takes 8 of 28."""
 
     @property
     def weights(self) -> int:
